@@ -49,4 +49,4 @@ class Elimination:
         coupling = torch.linalg.solve_triangular(root, deleted_rows[:, kept], upper=False)
         self.inverse = self.inverse[kept].index_select(1, kept).addmm_(coupling.T, coupling, alpha=-1)
         self.weights = self.weights[kept].addmm_(coupling.T, lost, alpha=-1)
-        return lost.square().view(len(gone), -1).sum(1)
+        return lost.square().sum(1).view(len(gone), -1).sum(1)
