@@ -74,7 +74,7 @@ def test_di_equals_brute_force_with_dead_and_duplicate_columns(seed, samples, fe
 @given(st.integers(0, 999), st.integers(2, 7), st.integers(2, 7), st.integers(1, 2))
 def test_rca_is_the_truncated_svd_of_the_fitted_values(seed, features, targets, rank):
     x, y = problem(seed, 20, features, targets)
-    u, s, vt = np.linalg.svd(x.numpy() @ np.linalg.lstsq(x, y)[0], full_matrices=False)
+    u, s, vt = np.linalg.svd(x.numpy() @ np.linalg.lstsq(x.numpy(), y.numpy())[0], full_matrices=False)
     eigenvalues, encoder, decoder = rca(x.T @ x, x.T @ y, rank)
     close(x @ encoder @ decoder, u[:, :rank] * s[:rank] @ vt[:rank])
     close(eigenvalues, s[:rank] ** 2)

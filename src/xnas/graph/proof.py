@@ -1,0 +1,203 @@
+"""Prove cuts by running them.
+
+A tape cannot tell a size that the model reads off a tensor from one that is written in its code. So a cut
+model must run, and each of its layers must see what the original's sees when the removed channels are zeroed
+at the layers that read them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from xnas.graph.channels import ChannelGraph, Group
+from xnas.graph.cloning import clone
+from xnas.graph.geometry import layer_calls
+from xnas.graph.labels import Cause
+from xnas.graph.replay import Run
+from xnas.graph.tape import Forward, Op, Tape, record
+from xnas.graph.trace import along
+from xnas.graph.tracing import Example
+
+_TAKE_SIZES = (
+    "view",
+    "reshape",
+    "unflatten",
+    "split",
+    "split_with_sizes",
+    "chunk",
+    "slice",
+    "narrow",
+    "index",
+)
+_MOST_GUESS_TRIALS = 10
+
+
+@dataclass
+class _Failure:
+    """Where a cut went wrong: between two operations of one example's tape."""
+
+    example: int
+    start: int
+    stop: int
+    crashed_in: Op | None = None
+
+
+class Prover:
+    """Freezes the groups whose cuts do not work."""
+
+    def __init__(
+        self, model: nn.Module, forward: Forward, examples: Sequence[Example], graph: ChannelGraph
+    ) -> None:
+        self.model, self.forward, self.examples, self.graph = model, forward, examples, graph
+
+    def try_every_group(self) -> None:
+        """Cut a random part of every group, and freeze those for which that fails."""
+        generator = torch.Generator().manual_seed(0)
+        gone = {}
+        for group in self.graph.groups:
+            if group.frozen is None:
+                share = 0.2 + 0.3 * float(torch.rand((), generator=generator))
+                count = max(1, int(share * len(group.units)))
+                gone[group] = torch.randperm(len(group.units), generator=generator)[:count]
+        self.prove(gone)
+
+    def prove(self, gone: Mapping[Group, Tensor]) -> bool:
+        """Whether this cut works. If not, enough groups are frozen that the rest of it does."""
+        remaining = {group: positions for group, positions in gone.items() if len(positions)}
+        cut_groups = len(remaining)
+        while remaining and (failure := self._check(remaining)):
+            suspects = self._suspects(failure, remaining)
+            guilty = [
+                group for group in suspects if len(suspects) == 1 or self._check({group: remaining[group]})
+            ]
+            for group in guilty or suspects:
+                if not guilty or not self._mend_guesses(group, remaining[group]):
+                    group.frozen = self._cause(failure, group)
+                    del remaining[group]
+        return len(remaining) == cut_groups
+
+    def _suspects(self, failure: _Failure, gone: Mapping[Group, Tensor]) -> list[Group]:
+        """The cut groups that were in use where it failed, or else the nearest before, or else all."""
+        units = self.graph.units_by_op[failure.example]
+        for start in (failure.start, 0):
+            seen = torch.zeros(self.graph.unit_count, dtype=torch.bool)
+            for read in units[start : failure.stop + 1]:
+                seen[read] = True
+            if suspects := [group for group in gone if seen[group.units].any()]:
+                return suspects
+        return list(gone)
+
+    def _mend_guesses(self, group: Group, positions: Tensor) -> bool:
+        """Two attributes can hold the same number. Find which of them must not follow this group."""
+        guesses = {
+            counter.guess
+            for counter in self.graph.counters
+            if counter.guess and torch.isin(counter.units, group.units[positions]).any()
+        }
+        known = self.graph.wrong_guesses
+        doubtful = sorted(guesses - known)
+        trials = (wrong for count in range(1, len(doubtful) + 1) for wrong in combinations(doubtful, count))
+        for wrong in islice(trials, _MOST_GUESS_TRIALS):
+            self.graph.wrong_guesses = known | set(wrong)
+            if self._check({group: positions}) is None:
+                return True
+        self.graph.wrong_guesses = known
+        return False
+
+    def _cause(self, failure: _Failure, group: Group) -> Cause:
+        ops, units = self.examples[failure.example].tape.ops, self.graph.units_by_op[failure.example]
+        window = range(failure.start, min(failure.stop + 1, len(ops)))
+        touching = [ops[at] for at in window if torch.isin(group.units, units[at]).any()]
+        sized = [op for op in [failure.crashed_in, *touching] if op is not None and op.name in _TAKE_SIZES]
+        op = next(iter(sized), failure.crashed_in or next(iter(touching), ops[window[-1]]))
+        outcome = "fails" if failure.crashed_in else "gives other values"
+        return Cause(
+            f"{outcome} when their number changes, as with a size written in the code",
+            op.name,
+            op.module,
+            op.line,
+        )
+
+    @torch.no_grad()
+    def _check(self, gone: Mapping[Group, Tensor]) -> _Failure | None:
+        stays = self.graph.stays(gone)
+        for index, example in enumerate(self.examples):
+            cut = self.graph.cut(clone(self.model, share=True), stays).train(example.training)
+            tape, calls = Tape(), self._calls(example.tape)
+            try:
+                record(cut, self.forward, example.batch, tape)
+            except Exception:
+                # Whatever the model's code raises, the cut is to blame: the uncut model ran on this batch.
+                passed = sum(bool(tape.ops[at].outputs) for at, _ in self._calls(tape))
+                return _window(index, example.tape, calls, passed, tape.ops[-1] if tape.ops else None)
+            passed = self._agreeing_calls(example, tape, stays)
+            if passed is not None:
+                return _window(index, example.tape, calls, passed, None)
+        return None
+
+    def _calls(self, tape: Tape) -> list[tuple[int, str]]:
+        calls = layer_calls(tape)
+        return sorted(
+            (at, weight) for weight in calls.keys() & self.graph.layers.keys() for at in calls[weight]
+        )
+
+    def _agreeing_calls(self, example: Example, tape: Tape, stays: Tensor) -> int | None:
+        """How many layer calls agree with the masked original before one does not. None if all is well."""
+        calls, cut_calls = self._calls(example.tape), self._calls(tape)
+        if example.training or [weight for _, weight in calls] != [weight for _, weight in cut_calls]:
+            # Dropout, or a branch that the cut sent the other way, leaves only shapes to compare.
+            shapes, cut_shapes = (
+                [each.shapes[slot] for slot in each.outputs] for each in (example.tape, tape)
+            )
+            return None if shapes == cut_shapes else len(calls)
+        masked, cut = (Run(each, example.batch, _without_mixing) for each in (example.tape, tape))
+        for passed, ((at, weight), (cut_at, _)) in enumerate(zip(calls, cut_calls, strict=True)):
+            masked.advance(at)
+            cut.advance(cut_at)
+            layer, x = self.graph.layers[weight], masked[example.tape.ops[at].inputs[0]]
+            kept, dim = stays[layer.inputs].to(x.device), layer.geometry.channel_dim
+            if not _close(x.index_select(dim, kept.nonzero()[:, 0]), cut[tape.ops[cut_at].inputs[0]]):
+                return passed
+            zeroed = x * along(kept, dim, x.dim())
+            masked.step(lambda op, args, kwargs, zeroed=zeroed: op.func(zeroed, *args[1:], **kwargs))
+        outputs, cut_outputs = masked.finish(), cut.finish()
+        return (
+            None
+            if len(outputs) == len(cut_outputs) and all(map(_close, outputs, cut_outputs))
+            else len(calls)
+        )
+
+
+def _window(
+    example: int, tape: Tape, calls: list[tuple[int, str]], passed: int, crashed_in: Op | None
+) -> _Failure:
+    start = calls[min(passed, len(calls)) - 1][0] + 1 if passed else 0
+    stop = calls[passed][0] if passed < len(calls) else len(tape.ops) - 1
+    return _Failure(example, min(start, stop), stop, crashed_in)
+
+
+def _without_mixing(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Stand in for what rightly differs after a cut: normalisation across channels, and random numbers."""
+    if op.name in ("layer_norm", "rms_norm", "group_norm"):
+        return args[0].tanh()
+    result = op.func(*args, **kwargs)
+    if op.name in ("rand", "randn", "rand_like", "randn_like", "normal", "uniform", "bernoulli"):
+        return result.fill_(0.5)
+    return args[0] if op.name.endswith("dropout") and isinstance(result, Tensor) else result
+
+
+def _close(expected: Tensor, actual: Tensor) -> bool:
+    if expected.shape != actual.shape:
+        return False
+    if not expected.is_floating_point() or expected.numel() == 0:
+        return True
+    # GPUs multiply in TF32 by default.
+    tolerance = 1e-3 if expected.is_cpu else 2e-2
+    expected, actual = (values.nan_to_num(0, 0, 0) for values in (expected, actual))
+    return bool((expected - actual).abs().max() <= tolerance * expected.abs().max())

@@ -1,0 +1,123 @@
+"""Run a tape on new data, one operation at a time, so that many batches can wait at the same layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from xnas.graph.tape import Forward, Op, Slot, Tape, leaves, record, substitute
+
+Execute = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
+"""Carries out an operation on real arguments."""
+
+
+def as_recorded(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op.func(*args, **kwargs)
+
+
+def channels_last(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Convolve in the layout that is fastest, and in which a patch's channels lie together."""
+    if op.name == "conv2d" and args[0].dim() == 4:
+        args = (args[0].contiguous(memory_format=torch.channels_last), *args[1:])
+    elif op.func is torch.ops.aten.view.default:
+        return args[0].reshape(args[1])
+    return op.func(*args, **kwargs)
+
+
+class Run:
+    """One batch on its way along a tape. It holds only the tensors that are still needed."""
+
+    def __init__(self, tape: Tape, batch: Any, execute: Execute = as_recorded) -> None:
+        self.tape, self.execute, self.position = tape, execute, 0
+        self.values = {slot: tensor.clone() for slot, tensor in zip(tape.inputs, leaves(batch), strict=True)}
+
+    def __getitem__(self, slot: Slot) -> Tensor:
+        return self.values[slot] if slot in self.values else self.tape.constants[slot]
+
+    def step(self, execute: Execute | None = None) -> Any:
+        """Carry out the next operation, and return its result."""
+        op = self.tape.ops[self.position]
+        result = (execute or self.execute)(op, *substitute((op.args, op.kwargs), Slot, self.__getitem__))
+        self.values.update(zip(op.outputs, leaves(result), strict=False))
+        for slot in self.tape.finished[self.position]:
+            del self.values[slot]
+        self.position += 1
+        return result
+
+    def advance(self, position: int) -> None:
+        """Stop just before the operation at this position."""
+        while self.position < position:
+            self.step()
+
+    def finish(self) -> list[Tensor]:
+        """Run to the end, and return the tensors in the model's output."""
+        self.advance(len(self.tape.ops))
+        return [self[slot] for slot in self.tape.outputs]
+
+
+class Player:
+    """Starts runs of a model, and records it afresh for as long as its tape depends on the batch."""
+
+    def __init__(self, model: nn.Module, forward: Forward) -> None:
+        self.model, self.forward = model, forward
+        self._latest: dict[Any, Tape] = {}
+        self._settled: dict[Any, Tape] = {}
+        self._execute: Execute | None = None
+
+    def tape(self, batch: Any) -> Tape:
+        key = tuple((tensor.shape, tensor.dtype) for tensor in leaves(batch))
+        if key in self._settled:
+            return self._settled[key]
+        tape = record(self.model, self.forward, batch)
+        if key in self._latest and not tape.branches and _same(tape, self._latest[key]):
+            self._settled[key] = tape
+        self._latest[key] = tape
+        return tape
+
+    def start(self, batch: Any) -> Run:
+        tape = self.tape(batch)
+        if self._execute is None:
+            self._execute = as_recorded if _depends_on_layout(tape) else channels_last
+        return Run(tape, batch, self._execute)
+
+
+def _same(one: Tape, other: Tape) -> bool:
+    """Values that leave PyTorch and come back, through NumPy say, show as constants that differ."""
+    return (
+        one.ops == other.ops
+        and one.constants.keys() == other.constants.keys()
+        and all(
+            slot in one.names or torch.equal(value, other.constants[slot])
+            for slot, value in one.constants.items()
+        )
+    )
+
+
+def _depends_on_layout(tape: Tape) -> bool:
+    """Whether anything reads raw strides, or writes through a `view` that another layout would make a copy."""
+    for op in tape.ops:
+        if op.name == "as_strided" or op.func.namespace != "aten":
+            return True
+        source = op if op.func._schema.is_mutable else None
+        while source is not None and (source is op or source.func.is_view):
+            if source.name == "view":
+                return True
+            position = tape.producers.get(source.inputs[0])
+            source = None if position is None else tape.ops[position]
+    return False
+
+
+def macs_by_op(tape: Tape, batch: Any) -> list[int]:
+    """The multiply-accumulates of each operation, for the whole batch."""
+    run, totals = Run(tape, batch), [0]
+    # The counter has no formula for fused attention on the CPU.
+    with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        for _ in tape.ops:
+            run.step()
+            totals.append(counter.get_total_flops() // 2)
+    return [after - before for before, after in zip(totals, totals[1:], strict=False)]

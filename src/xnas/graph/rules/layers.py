@@ -1,0 +1,95 @@
+"""Operations with weights: linear layers, convolutions and normalisation."""
+
+from torch import Tensor
+
+from xnas.graph.geometry import LAYER_OPS, Geometry
+from xnas.graph.labels import change_rate, varying
+from xnas.graph.rules.registry import rule
+from xnas.graph.trace import Ports, Step, along
+
+
+def _loses_whole_groups(groups: int, width: int) -> bool:
+    """Widths stay divisible if whole groups go, or one channel of each. Few wide groups need the second."""
+    return groups > 1 and (groups >= 8 or groups >= width)
+
+
+def _tie_groups(step: Step, channels: Tensor, groups: int, whole: bool) -> Tensor:
+    return step.merge(channels.reshape(groups, -1), [1 if whole else 0]).flatten()
+
+
+@rule(" ".join(LAYER_OPS))
+def layer(step: Step) -> Tensor | None:
+    name = step.run.tape.names.get(step["weight"])
+    if name is None or len(step.shape(step["weight"])) < 2:
+        step.freeze_inputs("uses a weight that is computed as the model runs")
+        return None
+    geometry, shape = Geometry.of(step.op, step.run.tape), step.shape(step.op.outputs[0])
+    groups, dim = geometry.groups, geometry.channel_dim
+    inputs = step.channels(step.input, dim)
+    if name not in step.trace.ports:
+        whole = _loses_whole_groups(groups, min(len(inputs), shape[dim]) // groups)
+        step.trace.ports[name] = Ports(inputs, step.trace.ties.new(shape[dim]), whole)
+    ports = step.trace.ports[name]
+    if len(ports.inputs) != len(inputs) or len(ports.outputs) != shape[dim]:
+        for channels in (inputs, ports.inputs, ports.outputs):
+            step.freeze(channels, "uses one weight in two different ways")
+        return None
+    step.tie(inputs, ports.inputs)
+    step.tie_arguments(ports.outputs, "bias")
+    if groups > 1:
+        tied = [
+            _tie_groups(step, channels, groups, ports.whole_groups) for channels in (inputs, ports.outputs)
+        ]
+        if ports.whole_groups:
+            step.tie(*tied)
+            step.counted_by(tied[1], "groups")
+    step.counted_by(inputs, "in_features", "in_channels")
+    step.counted_by(ports.outputs, "out_features", "out_channels")
+    return along(ports.outputs, dim, len(shape))
+
+
+def _per_channel(step: Step, *attributes: str) -> Tensor:
+    channels = step.channels(step.input, 1)
+    step.tie_arguments(channels, "weight", "bias", "running_mean", "running_var")
+    step.counted_by(channels, *attributes)
+    return channels
+
+
+@rule("batch_norm instance_norm")
+def channel_norm(step: Step) -> Tensor:
+    return along(_per_channel(step, "num_features"), 1, len(step.shape(step.input)))
+
+
+@rule("prelu")
+def prelu(step: Step) -> Tensor:
+    if step.shape(step["weight"]).numel() == 1:
+        return step.labels(step.input)
+    return along(_per_channel(step, "num_parameters"), 1, len(step.shape(step.input)))
+
+
+@rule("group_norm")
+def group_norm(step: Step) -> Tensor:
+    channels, groups = _per_channel(step, "num_channels"), step["num_groups"]
+    whole = _loses_whole_groups(groups, len(channels) // groups)
+    tied = _tie_groups(step, channels, groups, whole)
+    if whole:
+        step.counted_by(tied, "num_groups")
+    return along(channels, 1, len(step.shape(step.input)))
+
+
+@rule("layer_norm rms_norm")
+def layer_norm(step: Step) -> Tensor:
+    labels, count = step.labels(step.input), len(step["normalized_shape"])
+    first = labels.dim() - count
+    weights = [step.labels(step[name]) for name in ("weight", "bias") if step[name] is not None]
+    if any(dim < first and change_rate(labels, dim) == 1 for dim in varying(labels)):
+        # Each head is normalised alone, with weights that all heads share.
+        for weight in weights:
+            step.freeze(weight, "shares them between heads")
+        return step.span(labels, range(first, labels.dim()))
+    dim = max([first, *varying(labels)])
+    channels = step.channels(step.input, dim)
+    for weight in weights:
+        step.tie(along(channels, dim - first, count), weight)
+    step.counted_by(channels, "normalized_shape")
+    return along(channels, dim, labels.dim())

@@ -1,0 +1,231 @@
+"""Record one real run of a model as a flat list of tensor operations."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+Forward = Callable[[nn.Module, Any], Any]
+"""Runs a model on a batch."""
+
+_LIBRARIES = tuple(f"{Path(file).parent}{os.sep}" for file in (torch.__file__, __file__))
+_VALUE_READS = {"item", "_local_scalar_dense", "is_nonzero", "equal", "allclose"}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for one tensor of a run."""
+
+    index: int
+
+
+@dataclass
+class Op:
+    """One call of a PyTorch operator, with slots in place of tensors."""
+
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    modules: tuple[str, ...]
+    """The modules whose `forward` was running, outermost first."""
+    line: str = field(compare=False)
+    """Where the model's own code made the call, as `file:line`."""
+    outputs: tuple[Slot, ...] = ()
+    value_read: Any = None
+    """The Python value that the call took out of a tensor, on which the model may branch."""
+
+    @cached_property
+    def name(self) -> str:
+        """The operator's name, the same for its in-place form."""
+        name = self.func.overloadpacket.__name__
+        return name if name.endswith("__") else name.removesuffix("_")
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1] if self.modules else ""
+
+    @cached_property
+    def inputs(self) -> list[Slot]:
+        return list(leaves((self.args, self.kwargs), Slot))
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        """An argument by its name in the operator's schema."""
+        for position, declared in enumerate(self.func._schema.arguments):
+            if declared.name == name:
+                return (
+                    self.args[position]
+                    if position < len(self.args)
+                    else self.kwargs.get(name, declared.default_value)
+                )
+        return default
+
+
+@dataclass
+class Tape:
+    """Everything that a model did for one batch."""
+
+    ops: list[Op] = field(default_factory=list)
+    inputs: list[Slot] = field(default_factory=list)
+    outputs: list[Slot] = field(default_factory=list)
+    shapes: dict[Slot, torch.Size] = field(default_factory=dict)
+    constants: dict[Slot, Tensor] = field(default_factory=dict)
+    """Tensors that are neither inputs nor results: parameters, buffers and any others."""
+    names: dict[Slot, str] = field(default_factory=dict)
+    """The names of those constants that are parameters or buffers."""
+
+    @cached_property
+    def users(self) -> dict[Slot, list[int]]:
+        """For each slot, the positions of the operations that read it; `len(ops)` stands for the caller."""
+        users = defaultdict(list)
+        for position, slots in enumerate([*(op.inputs for op in self.ops), self.outputs]):
+            for slot in slots:
+                users[slot].append(position)
+        return users
+
+    @cached_property
+    def producers(self) -> dict[Slot, int]:
+        return {slot: position for position, op in enumerate(self.ops) for slot in op.outputs}
+
+    @cached_property
+    def finished(self) -> list[list[Slot]]:
+        """For each operation, the slots that nothing after it reads."""
+        finished: list[list[Slot]] = [[] for _ in range(len(self.ops) + 1)]
+        for slot in [*self.inputs, *self.producers]:
+            finished[max(self.users[slot], default=self.producers.get(slot, 0))].append(slot)
+        return finished
+
+    @cached_property
+    def idle(self) -> set[int]:
+        """The positions of operations whose results are thrown away."""
+        idle: set[int] = set()
+        for position, op in reversed(list(enumerate(self.ops))):
+            used = any(user not in idle for slot in op.outputs for user in self.users[slot])
+            if op.outputs and not used and not op.func._schema.is_mutable and not op.func.is_view:
+                idle.add(position)
+        return idle
+
+    @cached_property
+    def branches(self) -> bool:
+        """Whether the model looked at a tensor's value, so that other data may take another path."""
+        return any(op.value_read is not None for op in self.ops)
+
+    @cached_property
+    def path(self) -> tuple[Any, ...]:
+        """Equal for two runs that went the same way through the model."""
+        return tuple((op.name, op.module, op.value_read is True) for op in self.ops)
+
+
+def leaves(tree: Any, kind: type = Tensor) -> Iterator[Any]:
+    """The objects of one kind inside nested tuples, lists, mappings and dataclasses."""
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, Mapping):
+        yield from leaves(list(tree.values()), kind)
+    elif isinstance(tree, list | tuple):
+        for branch in tree:
+            yield from leaves(branch, kind)
+    elif dataclasses.is_dataclass(tree):
+        yield from leaves([getattr(tree, entry.name) for entry in dataclasses.fields(tree)], kind)
+
+
+def substitute(argument: Any, kind: type, lookup: Callable[[Any], Any]) -> Any:
+    """An operator's argument with each object of one kind replaced."""
+    if isinstance(argument, kind):
+        return lookup(argument)
+    if type(argument) in (list, tuple):
+        return type(argument)(substitute(entry, kind, lookup) for entry in argument)
+    if type(argument) is dict:
+        return {key: substitute(entry, kind, lookup) for key, entry in argument.items()}
+    return argument
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers; a shared one appears once, under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def record(model: nn.Module, forward: Forward, batch: Any, tape: Tape | None = None) -> Tape:
+    """Run the model and return its tape. If the run fails, a `tape` passed in shows how far it came."""
+    tape = Tape() if tape is None else tape
+    recorder = _Recorder(tape, model)
+    # The model may write into its input.
+    batch = substitute(batch, Tensor, Tensor.clone)
+    tape.inputs = [recorder.new_slot(tensor) for tensor in leaves(batch)]
+    with ExitStack() as stack:
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(module.register_forward_pre_hook(partial(recorder.enter, name)))
+                stack.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
+        # The fused kernels of nn.Transformer would hide their layers.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        # Inference mode delivers operators whole (`linear`, not `t` and `addmm`).
+        with torch.inference_mode(), recorder:
+            output = forward(model, batch)
+    tape.outputs = [recorder.slot_of(tensor) for tensor in leaves(output)]
+    return tape
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, tape: Tape, model: nn.Module) -> None:
+        super().__init__()
+        self.tape = tape
+        self.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
+        self.slots = WeakIdKeyDictionary()
+        self.modules: tuple[str, ...] = ()
+
+    def enter(self, name: str, *_: Any) -> None:
+        self.modules += (name,)
+
+    def leave(self, *_: Any) -> None:
+        self.modules = self.modules[:-1]
+
+    def new_slot(self, tensor: Tensor) -> Slot:
+        slot = self.slots[tensor] = Slot(len(self.tape.shapes))
+        self.tape.shapes[slot] = tensor.shape
+        return slot
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        if tensor not in self.slots:
+            slot = self.new_slot(tensor)
+            self.tape.constants[slot] = tensor
+            if id(tensor) in self.names:
+                self.tape.names[slot] = self.names[id(tensor)]
+        return self.slots[tensor]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        slot_args, slot_kwargs = substitute((args, kwargs), Tensor, self.slot_of)
+        op = Op(func, slot_args, slot_kwargs, self.modules, _calling_line(inspect.currentframe()))
+        self.tape.ops.append(op)
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and args and result is args[0] and op.inputs[0] in self.tape.names:
+            # A parameter that `to` or `contiguous` hands back is still that parameter.
+            return result
+        op.outputs = tuple(self.new_slot(tensor) for tensor in leaves(result))
+        if op.name in _VALUE_READS:
+            op.value_read = result
+        return result
+
+
+def _calling_line(frame: FrameType | None) -> str:
+    while frame is not None and frame.f_code is not record.__code__:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            inside_forward = frame.f_back is not None and frame.f_back.f_code is not record.__code__
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}" if inside_forward else ""
+        frame = frame.f_back
+    return ""

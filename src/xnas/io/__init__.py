@@ -1,0 +1,1 @@
+"""Images and arrays in; models in and out."""

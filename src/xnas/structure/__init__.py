@@ -1,0 +1,1 @@
+"""Change a network: calibrate, score, allocate, refit."""

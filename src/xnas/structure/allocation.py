@@ -1,0 +1,191 @@
+"""Share a budget between all the moves.
+
+The model is walked down one path, always by the move that loses least for what it saves, and the walk stops
+at the budget. The path does not depend on the budget, so a smaller budget never gives a larger model.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from xnas.graph.channels import ChannelGraph, Group, Layer
+from xnas.graph.factorized import Kind
+from xnas.structure.curves import Curves
+
+Array = NDArray[np.float64]
+Cost = Array
+"""MACs and parameters."""
+
+SPATIAL = 1.0
+FACTOR = 1.0
+STREAM = 1.0
+OVERHEAD = 0.0
+
+
+@dataclass
+class Allocation:
+    gone: dict[Group, Tensor]
+    """The positions in each group of the units to remove."""
+    factors: dict[str, tuple[Kind, int]]
+    """By the name of the layer's weight."""
+    cost: Cost
+
+
+def allocate(
+    graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost, limited: Array
+) -> Allocation:
+    """The first point on the path within `bound`, or else its end. `limited` is 1 for each cost with a budget."""
+    walk = _Walk(graph, curves, parameters, start, limited / np.maximum(start, 1))
+    while (walk.cost > bound).any() and walk.step(bound):
+        pass
+    return walk.allocation()
+
+
+def sizes(most: int, width: int = 1) -> list[int]:
+    """Counts below `most`, falling, for which `width` channels each add up to a size that hardware likes."""
+    step = 8 if most * width >= 32 else 4 if most * width >= 16 else 1
+    return [
+        count
+        for count in range(most - 1, 0, -1)
+        if count * width % step == 0 or count in (1, 2, 4) and count * width < step
+    ]
+
+
+class _Forms:
+    """A layer whole or factorised. Each form costs `a·inputs·outputs + b·inputs + c·outputs`."""
+
+    def __init__(self, layer: Layer, ranks: dict[Kind, Tensor]) -> None:
+        inputs, outputs, geometry = len(layer.inputs), len(layer.outputs), layer.geometry
+        whole = np.array([layer.macs, inputs * outputs * geometry.taps / geometry.groups]) / (
+            inputs * outputs
+        )
+        nothing = np.zeros(2)
+        self.factors: list[tuple[Kind, int] | None] = [None]
+        terms = [(nothing, nothing, whole * inputs) if layer.whole_groups else (whole, nothing, nothing)]
+        losses = [0.0]
+        for kind, curve in ranks.items():
+            first, second = whole, np.array([layer.rows, 1])
+            if kind == "spatial":
+                first, second = (
+                    np.array([layer.half_rows, 1]) * geometry.kernel[0],
+                    second * geometry.kernel[1],
+                )
+            for rank in sizes(len(curve) - 1):
+                self.factors.append((kind, rank))
+                terms.append((nothing, first * rank, second * rank))
+                losses.append(float(curve[rank]) * FACTOR * (SPATIAL if kind == "spatial" else 1))
+        self.terms, self.losses = np.array(terms), np.array(losses)
+
+
+class _Walk:
+    """Variables are numbered with the groups first and the layers after them."""
+
+    def __init__(
+        self, graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, worth: Array
+    ) -> None:
+        self.curves, self.cost, self.worth = curves, start.astype(float), worth
+        self.groups = [group for group in curves.removals if group.frozen is None]
+        self.layers = list(graph.layers.values())
+        self.forms = [_Forms(layer, curves.ranks.get(layer.weight, {})) for layer in self.layers]
+        self.form = [0] * len(self.layers)
+        self.terms = np.array([forms.terms[0] for forms in self.forms]).reshape(-1, 3, 2)
+        self.widths = np.array([(len(layer.inputs), len(layer.outputs)) for layer in self.layers], float)
+        self.kept = [len(group.units) for group in self.groups]
+        self.counts = [np.array(sizes(len(group.units), group.width), int) for group in self.groups]
+        self.losses = [
+            curves.removals[group].losses.numpy()[::-1] * (STREAM if len(group.consumers) > 1 else 1)
+            for group in self.groups
+        ]
+
+        marker = torch.full((graph.unit_count,), len(self.groups))
+        for index, group in enumerate(self.groups):
+            marker[group.units[0]] = index
+
+        def appearances(units: Tensor) -> Array:
+            """How many of these channels one unit of each group is."""
+            return np.bincount(marker[units].numpy(), minlength=len(self.groups) + 1)[:-1].astype(float)
+
+        self.shares = np.array(
+            [(appearances(layer.inputs), appearances(layer.outputs)) for layer in self.layers]
+        )
+        self.shares = self.shares.reshape(len(self.layers), 2, len(self.groups)).transpose(2, 0, 1)
+        self.touched = [np.flatnonzero(shares.any(1)) for shares in self.shares]
+        self.touching = defaultdict(list)
+        for index, layers in enumerate(self.touched):
+            for layer in layers:
+                self.touching[layer].append(index)
+        self.unit_cost = np.zeros((len(self.groups), 2))
+        for macs, units in graph.products:
+            self.unit_cost[:, 0] += macs / len(units) * appearances(units)
+        for axis in graph.axes:
+            if axis.tensor not in graph.layers:
+                self.unit_cost[:, 1] += (
+                    parameters.get(axis.tensor, 0) / len(axis.units) * appearances(axis.units)
+                )
+        self.rates = np.array(
+            [self._best(variable)[0] for variable in range(len(self.groups) + len(self.layers))]
+        )
+
+    def step(self, bound: Cost) -> bool:
+        """Make the best move. False if none is left."""
+        if not np.isfinite(self.rates).any():
+            return False
+        variable = int(self.rates.argmin())
+        choices, losses, savings = self._moves(variable)
+        best = self._best(variable)[1]
+        # The last move goes no further than it must.
+        enough = ((self.cost - savings <= bound) & (savings <= savings[best]) & (savings >= 0)).all(1)
+        if enough[best]:
+            best = int(np.where(enough, losses, np.inf).argmin())
+        self.cost = self.cost - savings[best]
+        if variable < len(self.groups):
+            self.widths -= self.shares[variable] * (self.kept[variable] - choices[best])
+            self.kept[variable], changed = int(choices[best]), list(self.touched[variable])
+        else:
+            changed = [variable - len(self.groups)]
+            self.form[changed[0]] = int(choices[best])
+            self.terms[changed[0]] = self.forms[changed[0]].terms[choices[best]]
+        neighbours = {group for layer in changed for group in self.touching[layer]}
+        for stale in neighbours | {len(self.groups) + layer for layer in changed}:
+            self.rates[stale] = self._best(stale)[0]
+        return True
+
+    def allocation(self) -> Allocation:
+        gone = {
+            group: self.curves.removals[group].order[: len(group.units) - kept]
+            for group, kept in zip(self.groups, self.kept, strict=True)
+        }
+        chosen = zip(self.layers, self.forms, self.form, strict=True)
+        factors = {layer.weight: factor for layer, forms, form in chosen if (factor := forms.factors[form])}
+        return Allocation(gone, factors, self.cost)
+
+    def _moves(self, variable: int) -> tuple[NDArray[np.int_], Array, Array]:
+        """What the variable can become, and the loss and the savings of each choice."""
+        if variable >= len(self.groups):
+            layer = variable - len(self.groups)
+            forms, form, (inputs, outputs) = self.forms[layer], self.form[layer], self.widths[layer]
+            costs = np.array([inputs * outputs, inputs, outputs]) @ forms.terms
+            return np.arange(len(costs)), forms.losses - forms.losses[form], costs[form] - costs
+        kept, layers = self.kept[variable], self.touched[variable]
+        counts = self.counts[variable][self.counts[variable] < kept]
+        (inputs, outputs), (per_input, per_output) = self.widths[layers].T, self.shares[variable, layers].T
+        a, b, c = self.terms[layers].transpose(1, 0, 2)
+        slope = (per_input * outputs + per_output * inputs) @ a + per_input @ b + per_output @ c
+        removed = (kept - counts)[:, None]
+        savings = removed * (slope + self.unit_cost[variable]) - removed**2 * ((per_input * per_output) @ a)
+        return counts, self.losses[variable][counts] - self.losses[variable][kept], savings
+
+    def _best(self, variable: int) -> tuple[float, int]:
+        _, losses, savings = self._moves(variable)
+        saved = savings @ self.worth
+        useful = (saved > 0) & (savings >= 0).all(1)
+        if not useful.any():
+            return np.inf, 0
+        rates = np.where(useful, losses / np.where(useful, saved, 1), np.inf)
+        return float(rates.min()), int(rates.argmin())

@@ -1,0 +1,140 @@
+"""Score each way of making the model smaller as a curve of loss against size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from xnas.errors import DataError
+from xnas.graph.channels import Group, Layer
+from xnas.graph.factorized import Kind
+from xnas.graph.geometry import Geometry
+from xnas.structure.calibration import Statistics
+from xnas.structure.factoring import Quadratic, factor_spectrum, split_weight
+from xnas.subspace.elimination import Elimination
+from xnas.subspace.regression import whitener
+
+RIDGE = 0.03
+RIDGE_PER = 0.1
+S_RIDGE = 0.1
+# Copies of one channel all score near zero, so units go a few at a time, and the scores are updated.
+_ROUNDS = 16
+
+
+@dataclass
+class Removal:
+    """The order in which a group's units go."""
+
+    order: Tensor
+    losses: Tensor
+    """`losses[n]` is the loss when the first n have gone."""
+
+
+def ridge(gram: Tensor, rows: float) -> Tensor:
+    """The diagonal that pulls a fit towards the old weights: more where rows are few for the features."""
+    energy = gram.diagonal(dim1=-2, dim2=-1)
+    floor = 1e-3 * energy.mean(-1, keepdim=True) + torch.finfo(gram.dtype).tiny ** 0.5
+    return (RIDGE + RIDGE_PER * gram.shape[-1] / rows) * (energy + floor)
+
+
+def measured_loss(layer: Layer, weight: Tensor, statistics: Statistics, centred: bool) -> Quadratic:
+    """The layer's loss as a function of its weights, from calibration."""
+    grams = []
+    for moments in statistics.inputs:
+        gram = moments.xx(centred and moments.count > 1.5).div_(moments.count)
+        if not gram.diagonal(dim1=-2, dim2=-1).isfinite().all():
+            raise DataError(
+                f"The input of {layer.name!r} is NaN or too large. Check the weights and the data's scale."
+            )
+        gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, moments.count))
+        grams.append(gram)
+    return Quadratic.of(layer.geometry, weight, grams, sensitivity(statistics))
+
+
+def sensitivity(statistics: Statistics) -> Tensor:
+    """S, drawn towards its diagonal since it comes from few gradients. All zero if no gradient arrived."""
+    matrix = statistics.gradients.xx(centred=False) / statistics.samples
+    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
+    diagonal += S_RIDGE * diagonal + 1e-3 * diagonal.mean()
+    return matrix
+
+
+def blind_loss(geometry: Geometry, weight: Tensor) -> Quadratic:
+    """Without data: the share of the weights' energy that is lost."""
+    matrices, _ = split_weight(geometry, weight)
+    grams = [torch.diag_embed(torch.ones_like(matrix[..., 0])) for matrix in matrices]
+    outputs = torch.diag_embed(torch.ones_like(matrices[0][..., 0, :]))
+    return Quadratic.of(geometry, weight, grams, outputs / weight.square().sum().clamp(min=1e-30))
+
+
+def rank_losses(layer: Layer, loss: Quadratic) -> dict[Kind, Tensor]:
+    """For each kind of factorisation, the loss at every rank from zero up."""
+    curves = {}
+    for kind in layer.kinds:
+        if kind == "channel" or len(loss.grams) == 1:
+            energies = factor_spectrum(loss, kind).double().cpu()
+            curves[kind] = torch.cat([energies.flip(0).cumsum(0).flip(0), energies.new_zeros(1)])
+    return curves
+
+
+class Reader:
+    """The DiLOSS of a group's units in one part of a layer that reads them."""
+
+    def __init__(self, elimination: Elimination, members: Tensor) -> None:
+        self.elimination, self.members = elimination, members
+        """`members` are the positions in the group of the blocks that are left."""
+
+
+def readers(
+    layer: Layer, loss: Quadratic, groups: list[Group], leverage: bool = False
+) -> Iterator[tuple[Group, Reader]]:
+    """With `leverage`, a unit's score is the paper's Eq. 47, which needs no data."""
+    geometry = layer.geometry
+    for part, gram, weighted in zip(loss.parts, loss.grams, loss.weighted(), strict=True):
+        units = layer.inputs[part].view(geometry.groups, -1)[0].repeat(geometry.taps)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+        if leverage:
+            energy = weighted.mT @ weighted
+            weighted = weighted @ whitener(energy, 0.1 * float(energy.diagonal(dim1=-2, dim2=-1).mean()))
+            weighted /= torch.linalg.vector_norm(weighted).clamp(min=1e-30) * len(loss.parts) ** 0.5
+        for group in groups:
+            features = torch.isin(units, group.units).nonzero()[:, 0]
+            features = features[units[features].argsort(stable=True)]
+            present, counts = units[features].unique_consecutive(return_counts=True)
+            # A part's edge can cut through a unit, so blocks of each size are scored apart.
+            for count in counts.unique().tolist():
+                blocks = features[(counts == count).repeat_interleave(counts)].view(-1, count).to(gram.device)
+                members = torch.searchsorted(group.units, present[counts == count]).to(gram.device)
+                for one in zip(
+                    inverse.view(-1, *gram.shape[-2:]), weighted.view(-1, *weighted.shape[-2:]), strict=True
+                ):
+                    yield group, Reader(Elimination.of(*one, blocks), members)
+
+
+def removal(count: int, readers: list[Reader]) -> Removal:
+    """Remove a group's `count` units by least total DiLOSS."""
+    if not readers:
+        return Removal(torch.arange(count), torch.zeros(1, dtype=torch.float64))
+    like = readers[0].elimination.weights
+    turn, costs = torch.full((count,), count, device=like.device), like.new_zeros(count)
+    done = 0
+    while done < count:
+        scores = like.new_zeros(count).masked_fill_(turn < count, torch.inf)
+        for reader in readers:
+            if len(reader.members):
+                scores.index_add_(0, reader.members, reader.elimination.losses().nan_to_num(0))
+        step = max(1, min(count // _ROUNDS, (count - done) // 3))
+        going = scores.argsort(stable=True)[:step]
+        turn[going] = torch.arange(done, done + step, device=like.device)
+        for reader in readers:
+            turns = turn[reader.members]
+            positions = turns.argsort(stable=True)[: int((turns < count).sum())]
+            if len(positions):
+                costs.index_add_(0, turns[positions], reader.elimination.delete(positions).nan_to_num(0))
+                reader.members = reader.members[turns == count]
+        done += step
+    losses = costs.double().cpu().cumsum(0)
+    return Removal(turn.argsort().cpu(), torch.cat([losses.new_zeros(1), losses]))

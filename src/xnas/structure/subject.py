@@ -1,0 +1,125 @@
+"""A model and its data, traced and ready to be measured."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from xnas.errors import DataError, ModelError, XnasError
+from xnas.graph.cloning import clone, unwrapped
+from xnas.graph.grouping import channel_graph
+from xnas.graph.plan import Plan, hides_weights
+from xnas.graph.proof import Prover
+from xnas.graph.replay import Player, macs_by_op
+from xnas.graph.tape import Forward, record
+from xnas.graph.tracing import Example
+from xnas.io.samples import Batch, call, draw, joined
+
+# A model that branches on its data is watched on this many batches, and traced on this many paths.
+_BATCHES_WATCHED, _MOST_PATHS = 16, 8
+
+
+@contextmanager
+def isolated(seed: int) -> Iterator[None]:
+    """Neither depend on the caller's random state, inference mode or autocast, nor disturb them."""
+    with torch.random.fork_rng(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        torch.manual_seed(seed)
+        yield
+
+
+class Subject:
+    """`dense` is a working copy of the user's model: plain weights, full precision, evaluation mode."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Any,
+        forward: Forward | None,
+        keep: Iterable[str],
+        limit: int | None,
+        seed: int,
+    ) -> None:
+        self.original = unwrapped(model) if isinstance(model, nn.Module) else model
+        self.dense = clone(self.original, share=True)
+        weight = next(
+            (parameter for parameter in self.dense.parameters() if parameter.is_floating_point()), None
+        )
+        if weight is None or nn.parameter.is_lazy(weight) or weight.is_meta:
+            raise ModelError("The model has no weights. Load them first.")
+        self.device = weight.device
+        self.dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
+        self.keep = _matching_modules(self.dense, keep)
+        hiding = [name for name, module in self.dense.named_modules() if name and hides_weights(module)]
+        self.plain = Plan(plain=[name for name in hiding if name not in self.keep])
+        self.dense = self.plain.apply(clone(self.dense, share=True, dtype=self.dtype).eval())
+        self.forward = forward or call
+        self.batches = draw(data, seed, self.device, limit=limit, opaque=forward is not None)
+        self.examples = self._examples()
+        self.graph = channel_graph(self.dense, self.examples, self.keep)
+        self.prover = Prover(self.dense, self.forward, self.examples, self.graph)
+        self.prover.try_every_group()
+
+    def inputs(self, batch: Batch) -> Any:
+        return batch.to(self.device, self.dtype)
+
+    def player(self, model: nn.Module) -> Player:
+        """Replays a copy that follows changes to the model's weights, but takes no gradients for them."""
+        return Player(clone(model, share=True).requires_grad_(False), self.forward)
+
+    def macs(self, model: nn.Module) -> int:
+        """For one sample."""
+        batch = self.batches[0][:1]
+        inputs = self.inputs(batch)
+        return -(-sum(macs_by_op(self.player(model).tape(inputs), inputs)) // batch.size)
+
+    def _examples(self) -> list[Example]:
+        """One example for each path through the model, in evaluation mode and then in training mode."""
+        try:
+            examples = self._paths(self.batches, training=False)
+        except XnasError:
+            raise
+        except Exception as error:
+            raise DataError(
+                f"The model fails on the data, with {type(error).__name__}: {error}\n"
+                "Check that batches have the shape and type that it takes, or pass `forward=`."
+            ) from error
+        if not examples[0].tape.outputs:
+            raise ModelError("The model returns no tensor. Pass a `forward=` that returns its outputs.")
+        try:
+            return examples + self._paths(self.batches, training=True)
+        except Exception:
+            # Detectors, for one, need targets to run in training mode.
+            return examples
+
+    def _paths(self, batches: Sequence[Batch], training: bool) -> list[Example]:
+        paths: dict[Any, Example] = {}
+        for batch in batches[:_BATCHES_WATCHED]:
+            # Two samples are the fewest that BatchNorm trains on.
+            batch = joined([batch, batch]) if batch.size == 1 and batch.divisible else batch[:2]
+            inputs = self.inputs(batch)
+            tape = record(clone(self.dense, share=True).train(training), self.forward, inputs)
+            paths.setdefault(tape.path, Example(tape, inputs, batch.size, training))
+            if not tape.branches or len(paths) == _MOST_PATHS:
+                break
+        return list(paths.values())
+
+
+def _matching_modules(model: nn.Module, patterns: Iterable[str]) -> set[str]:
+    """The modules that match a name or a shell pattern, and all those inside them."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    matched = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = [module for name, module in modules.items() if name == pattern or fnmatchcase(name, pattern)]
+        if not found:
+            near = difflib.get_close_matches(pattern, list(modules), cutoff=0)
+            raise ModelError(
+                f"`keep` names {pattern!r}, but no module is called that. The nearest are {near}."
+            )
+        matched |= {id(inner) for module in found for inner in module.modules()}
+    return {name for name, module in modules.items() if id(module) in matched}
