@@ -81,10 +81,16 @@ def draw(
     if not count:
         raise DataError("The data is empty. Give at least one input; a few hundred are best.")
     samples = [samples[at] for at in torch.randperm(len(samples), generator=generator)]
-    batches = _regroup(samples, _BATCH_VALUES["cpu" if device.type == "cpu" else "gpu"])
+    batches = _regroup(samples, device)
     if not all(tensor.isfinite().all() for batch in batches for tensor in list(leaves(batch.inputs))[:1]):
         raise DataError("The data holds NaN or infinite values. Remove or replace them.")
     return batches
+
+
+def batch_size(sample_values: int, device: torch.device) -> int:
+    return max(
+        2, min(_LARGEST_BATCH, _BATCH_VALUES["cpu" if device.type == "cpu" else "gpu"] // sample_values)
+    )
 
 
 def hold_out(batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
@@ -179,7 +185,7 @@ def _as_batch(batch: Any, opaque: bool, divisible: bool) -> Batch:
     return Batch(inputs, targets, size, divisible)
 
 
-def _regroup(samples: list[Batch], batch_values: int) -> list[Batch]:
+def _regroup(samples: list[Batch], device: torch.device) -> list[Batch]:
     """Join single samples of the same form."""
     alike = defaultdict(list)
     for sample in samples:
@@ -189,7 +195,7 @@ def _regroup(samples: list[Batch], batch_values: int) -> list[Batch]:
         alike[repr(form) if sample.divisible else id(sample)].append(sample)
     batches = []
     for group in alike.values():
-        size = max(2, min(_LARGEST_BATCH, batch_values // _values(group[0])))
+        size = batch_size(_values(group[0]), device)
         batches += [
             joined(group[at : at + size]) if group[0].divisible else group[0]
             for at in range(0, len(group), size)

@@ -47,7 +47,7 @@ class LayerReport:
     label_di: float | None = None
     """The same for the labels."""
     deleterious: list[int] | None = None
-    """The output channels whose DiLOSS is too small to pay for their MACs."""
+    """The output channels whose DiLOSS is too small to be worth their place."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ there. That puts all layers on one scale.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +19,12 @@ from xnas.graph.channels import Layer
 from xnas.graph.geometry import Geometry, layer_calls
 from xnas.graph.replay import Run
 from xnas.graph.tape import Op, leaves
-from xnas.io.samples import Batch
+from xnas.io.samples import Batch, first
+from xnas.report.progress import Progress
 from xnas.structure.subject import Subject
 from xnas.subspace.moments import Moments
 
-SAMPLES = 256
+_SAMPLES = 256
 _ROWS = 12_000
 # A wider layer's inputs are split into parts, and the covariance between parts is ignored.
 _MOST_FEATURES = 5120
@@ -71,12 +72,18 @@ def choose_rows(importance: Tensor, count: int, generator: torch.Generator) -> t
     return rows, times.to(share.dtype) / count
 
 
-def calibrate(subject: Subject, batches: Iterable[Batch], samples: int, seed: int) -> dict[str, Statistics]:
-    """One forward and one backward pass over these batches, which hold this many samples."""
+def calibrate(
+    subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress
+) -> dict[str, Statistics]:
+    """One forward and one backward pass over the first few hundred samples."""
+    batches = first(
+        batches, _SAMPLES if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS
+    )
+    samples = sum(batch.size for batch in batches)
     player, generator = subject.player(subject.dense), torch.Generator(subject.device).manual_seed(seed)
     layers = {weight: layer for weight, layer in subject.graph.layers.items() if layer.calls}
     statistics = {weight: Statistics() for weight in layers}
-    for batch in batches:
+    for batch in progress.track(batches, "Calibrating"):
         inputs = subject.inputs(batch)
         run, watchers = player.start(inputs), []
         calls = sorted(

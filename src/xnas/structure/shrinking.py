@@ -16,14 +16,15 @@ from xnas.graph.cloning import clone
 from xnas.graph.labels import Cause
 from xnas.graph.plan import Plan
 from xnas.graph.tape import Forward, leaves, named_tensors, substitute
-from xnas.io.samples import first, hold_out
+from xnas.io.samples import hold_out
 from xnas.report.data import Report, Size
 from xnas.report.progress import Progress
 from xnas.report.text import amount
-from xnas.structure import calibration
 from xnas.structure.allocation import Allocation, allocate
 from xnas.structure.budget import Budget, upper_bound
-from xnas.structure.curves import Curves, score as score_moves
+from xnas.structure.calibration import calibrate
+from xnas.structure.curves import Curves
+from xnas.structure.curves import score as score_moves
 from xnas.structure.describing import frozen_channels, layer_reports, original_size, size_of
 from xnas.structure.factoring import factorize as factors_of
 from xnas.structure.fidelity import fidelity
@@ -93,11 +94,7 @@ def shrink(
             for name, b in budgets.items()
         ]
         fit, held = hold_out(subject.batches) if score == "data" else ([], [])
-        statistics = None
-        if fit:
-            batches = first(fit, calibration.SAMPLES)
-            samples = sum(batch.size for batch in batches)
-            statistics = calibration.calibrate(subject, bars.track(batches, "Calibrating"), samples, seed)
+        statistics = calibrate(subject, fit, seed, bars) if fit else None
         curves = score_moves(subject, statistics, factorize, bars)
         allocation = _proven_allocation(subject, curves, before, np.array(bound), factorize)
         stays = subject.graph.stays(allocation.gone)

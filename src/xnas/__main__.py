@@ -1,0 +1,3 @@
+from xnas.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The command line. Commands import PyTorch only when they run, so that `--help` answers at once."""
+
+import sys
+
+import typer
+
+from xnas.cli.demo import demo
+from xnas.cli.evaluate import evaluate, predict
+from xnas.cli.export import export
+from xnas.cli.output import warn
+from xnas.cli.shrink import inspect, shrink
+from xnas.errors import XnasError
+
+app = typer.Typer(
+    help="Make vision models small by closed-form subspace analysis.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, shrink, inspect, evaluate, predict, export):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except XnasError as error:
+        warn(f"Error: {error}")
+        sys.exit(1)

@@ -1,0 +1,156 @@
+"""`xnas shrink` and `xnas inspect`."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import xnas
+from xnas.cli import options
+from xnas.cli.output import show, warn
+from xnas.errors import BudgetError, DataError, XnasError
+from xnas.io.files import check_writable
+from xnas.report.terminal import view
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from xnas.structure.shrinking import Result
+
+
+def shrink(
+    model: options.Model,
+    data: options.Data,
+    output: options.Output,
+    macs: Annotated[
+        str | None, Option(help="The most MACs: a fraction such as 0.5, or a count such as 2G.")
+    ] = None,
+    params: Annotated[
+        str | None, Option(help="The most parameters: a fraction, or a count such as 5M.")
+    ] = None,
+    keep: options.Keep = None,
+    factorize: Annotated[bool, Option(help="Also split layers into two thinner ones.")] = True,
+    score: Annotated[
+        str, Option(help="`weights` chooses without looking at the images, and fits nothing.")
+    ] = "data",
+    max_images: options.MaxImages = None,
+    classes: options.Classes = None,
+    weights: options.Weights = None,
+    architecture: options.Architecture = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    device: options.Device = None,
+    seed: options.Seed = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Make a trained model smaller, from unlabelled images and without training."""
+    if macs is None and params is None:
+        raise BudgetError("Give a budget, such as `--macs 0.5` or `--params 5M`.")
+    check_writable(output)
+    if weights is not None and output.resolve() == weights.resolve():
+        raise XnasError(f"{output} holds the original weights. Write the result to another file.")
+    from xnas.cli.opened import Opened
+    from xnas.io.images import find_images
+
+    images = find_images(data)
+    opened = Opened(
+        model,
+        images,
+        weights=weights,
+        architecture=architecture,
+        classes=classes,
+        size=size,
+        mean=mean,
+        std=std,
+        device=device,
+    )
+    settings: dict[str, Any] = {
+        "keep": keep or (),
+        "factorize": factorize,
+        "score": score,
+        "max_samples": max_images,
+    }
+    result = xnas.shrink(
+        opened.model,
+        opened.dataset(images),
+        macs=_budget(macs),
+        params=_budget(params),
+        seed=seed,
+        **settings,
+    )
+    xnas.save(result.model, output)
+    add_latency(result, opened.model, opened.example())
+    show(result.report.to_dict() | {"output": str(output)}, view(result.report, layers=False), as_json)
+    warn(f"Wrote {output}")
+
+
+def inspect(
+    model: options.Model,
+    data: options.Data,
+    keep: options.Keep = None,
+    max_images: options.MaxImages = 512,
+    classes: options.Classes = None,
+    weights: options.Weights = None,
+    architecture: options.Architecture = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    device: options.Device = None,
+    seed: options.Seed = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Show each layer's cost, DI and deleterious channels, and whether it can be cut."""
+    from xnas.cli.opened import Opened
+    from xnas.io.classes import class_folders
+    from xnas.io.images import find_images
+
+    images = find_images(data)
+    opened = Opened(
+        model,
+        images,
+        weights=weights,
+        architecture=architecture,
+        classes=classes,
+        size=size,
+        mean=mean,
+        std=std,
+        device=device,
+    )
+    labels = None
+    # DI does not care which output a class is, and images outside class folders simply have no labels.
+    with suppress(DataError):
+        folders = class_folders(data, images)
+        numbers = {folder: number for number, folder in enumerate(dict.fromkeys(folders))}
+        labels = [numbers[folder] for folder in folders]
+    report = xnas.inspect(
+        opened.model, opened.dataset(images, labels), keep=keep or (), max_samples=max_images, seed=seed
+    )
+    show(report.to_dict(), view(report), as_json)
+
+
+def add_latency(result: Result, original: nn.Module, example: Tensor) -> None:
+    """Time both models in PyTorch on this batch."""
+    import torch
+
+    from xnas.graph.tape import leaves
+    from xnas.report.latency import milliseconds
+
+    @torch.no_grad()
+    def run(model: nn.Module) -> None:
+        # Fetching the output waits for a GPU to finish.
+        next(leaves(model(example))).cpu()
+
+    assert result.report.after is not None
+    times = milliseconds([lambda: run(original), lambda: run(result.model)])
+    result.report.before.latency_ms, result.report.after.latency_ms = times
+
+
+def _budget(text: str | None) -> float | str | None:
+    """On the command line everything is text, so a bare number up to 1 is the fraction."""
+    with suppress(TypeError, ValueError):
+        if (number := float(text)) <= 1:  # type: ignore[arg-type]
+            return number
+    return text

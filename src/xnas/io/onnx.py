@@ -1,0 +1,138 @@
+"""Export to ONNX, checked in ONNX Runtime against PyTorch."""
+
+from __future__ import annotations
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+from torch import Tensor, nn
+
+from xnas.errors import DataError, ModelError
+from xnas.graph.cloning import clone
+from xnas.graph.tape import Forward, leaves, substitute
+from xnas.io.card import card_of
+from xnas.io.files import PathLike, check_writable, write_atomically
+from xnas.io.samples import call
+from xnas.io.saving import module_of
+
+_TOLERANCE = 1e-3
+
+
+def export(model: Any, example: Any, path: PathLike, *, forward: Forward | None = None) -> None:
+    """Write a model, or a fitted classifier, as one float32 ONNX file that takes any batch size.
+
+    `example` is one batch of inputs: a tensor, a tuple of them or a dict of keyword arguments. The file is
+    written only if ONNX Runtime gives PyTorch's outputs at two other batch sizes.
+    """
+    check_writable(path)
+    module = module_of(model)
+    example = substitute(dict(example) if isinstance(example, Mapping) else example, np.ndarray, torch.tensor)
+    flat = _Flat(clone(module, dtype=torch.float32).cpu(), example, forward or call).eval()
+    # A batch of one would be taken for a constant.
+    inputs = flat.inputs(2)
+    try:
+        with torch.no_grad():
+            outputs = len(flat(*inputs))
+    except Exception as error:
+        raise DataError(f"The model fails on the example, with {type(error).__name__}: {error}") from error
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                flat,
+                inputs,
+                input_names=flat.names,
+                output_names=_numbered("output", outputs),
+                dynamic_shapes=(tuple({0: "batch"} if batched else None for batched in flat.batched),),
+                verbose=False,
+            )
+        assert program is not None
+        # The exporter notes the source file and line of every node.
+        ClearMetadataAndDocStringPass()(program.model)
+        program.model.metadata_props["xnas"] = json.dumps(asdict(card_of(module)))
+        content = program.model_proto.SerializeToString()
+        _check(content, flat)
+    except ModelError:
+        raise
+    except Exception as error:
+        while error.__cause__ is not None:
+            error = error.__cause__  # type: ignore[assignment]
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"The model cannot be exported to ONNX: {cause}\nA branch on a tensor's value, a fixed batch size or "
+            "a custom operator is the usual cause."
+        ) from error
+    write_atomically(path, content)
+
+
+class _Flat(nn.Module):
+    """A model as a function from tensors to a tuple of tensors."""
+
+    def __init__(self, model: nn.Module, example: Any, forward: Forward) -> None:
+        super().__init__()
+        self.model, self.example, self.call = model, example, forward
+        tensors = list(leaves(example))
+        if not tensors or not tensors[0].dim() or not len(tensors[0]):
+            raise DataError(
+                "The example must be a batch of at least one input: a tensor, or a tuple or dict of them."
+            )
+        self.batched = [tensor.shape[:1] == tensors[0].shape[:1] for tensor in tensors]
+        keywords = (
+            [key for key, value in example.items() if isinstance(value, Tensor)]
+            if isinstance(example, dict)
+            else []
+        )
+        self.names = keywords if len(keywords) == len(tensors) else _numbered("input", len(tensors))
+
+    def inputs(self, size: int) -> tuple[Tensor, ...]:
+        tensors = (tensor.detach().cpu() for tensor in leaves(self.example))
+        tensors = (tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors)
+        return tuple(
+            tensor[torch.arange(size) % len(tensor)].contiguous() if batched else tensor.clone()
+            for tensor, batched in zip(tensors, self.batched, strict=True)
+        )
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        return tuple(leaves(self.call(self.model, substitute(self.example, Tensor, lambda _: next(given)))))
+
+
+@torch.no_grad()
+def _check(content: bytes, flat: _Flat) -> None:
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    for size in (1, 3):
+        given = dict(zip(flat.names, flat.inputs(size), strict=True))
+        actual = session.run(None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
+        for ours, theirs in zip(flat(*given.values()), map(torch.tensor, actual), strict=True):
+            scale = float(ours.float().nan_to_num(0, 0, 0).abs().max()) if ours.numel() else 0
+            if ours.shape != theirs.shape or not torch.allclose(
+                ours.float(), theirs.float(), 0, _TOLERANCE * scale + 1e-7
+            ):
+                raise ModelError(
+                    f"ONNX Runtime and PyTorch give different outputs for a batch of {size}, so nothing was written. "
+                    "Random numbers in evaluation mode, or a fixed batch size, are the usual cause."
+                )
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}_{index}" for index in range(count)]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter logs and warns about its own internals."""
+    before = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,146 @@
+"""One safetensors file for a model: its tensors, and a JSON header that says how to rebuild it."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from xnas.errors import ModelError, XnasError
+from xnas.graph.cloning import clone, unwrapped
+from xnas.graph.plan import Plan, plans_of
+from xnas.graph.tape import named_tensors
+from xnas.io.card import Card, Preprocessing, card_of, set_card
+from xnas.io.files import PathLike, write_atomically
+from xnas.io.origins import Origin, origin_of
+
+FORMAT_VERSION = 1
+_MOST_ELEMENTS, _HIGHEST_RANK = 1 << 31, 1 << 16
+
+
+def module_of(model: Any) -> nn.Module:
+    """The module itself, or the one that a fitted estimator predicts through."""
+    module = model if isinstance(model, nn.Module) else getattr(model, "module_", None)
+    if not isinstance(module, nn.Module):
+        raise ModelError(
+            f"Expected a module, such as `result.model`, or a fitted classifier, but got a {type(model).__name__}."
+        )
+    return unwrapped(module)
+
+
+def save(model: Any, path: PathLike) -> None:
+    """Write a model, or a fitted classifier, to one safetensors file. A failure leaves any old file as it was."""
+    module = module_of(model)
+    origin, tensors = origin_of(module), named_tensors(module)
+    header = {
+        "version": FORMAT_VERSION,
+        "class": type(module).__name__,
+        "origin": origin and asdict(origin),
+        "plans": [asdict(plan) for plan in plans_of(module)],
+        "optional": sorted(tensors.keys() - module.state_dict().keys()),
+        **asdict(card_of(module)),
+    }
+    # Tensors that are views of one buffer, as an LSTM's are, must be written apart.
+    values = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    write_atomically(path, safetensors.torch.save(values, {"xnas": json.dumps(header)}))
+
+
+def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
+    """Read a file that `save` wrote, and return its model in evaluation mode.
+
+    Models from timm, torchvision and xnas are rebuilt from their name. For any other, `model` is a new
+    instance of the original class; it is copied, and the result is on its device.
+    """
+    header, values = _read(Path(path))
+    try:
+        plans = [_plan(**entry) for entry in header["plans"]]
+        card = Card(header["preprocessing"] and Preprocessing(**header["preprocessing"]), header["classes"])
+        optional, class_name = set(header["optional"]), header["class"]
+        built = Origin(**header["origin"]).build() if model is None and header["origin"] else None
+    except XnasError:
+        raise
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise ModelError(f"The header of {path} is damaged ({error!r}). Save the model again.") from error
+    if built is None and model is None:
+        raise ModelError(
+            f"{path} holds a {class_name}, which xnas cannot build by name. Pass a new instance of the original: "
+            "`xnas.load(path, model=fresh)`, or `--model file.py:function` on the command line."
+        )
+    result = built if model is None else clone(model)
+    assert result is not None
+    mismatch = f"{path} was saved from another architecture (a {class_name})"
+    if plans_of(result) == tuple(plans[: len(plans_of(result))]):
+        plans = plans[len(plans_of(result)) :]
+    for plan in plans:
+        try:
+            plan.apply(result)
+        except (KeyError, AttributeError, TypeError, ValueError) as error:
+            raise ModelError(f"{mismatch}: this {type(result).__name__} lacks {error}.") from error
+    assign(result, values, mismatch, optional)
+    set_card(result, card)
+    return result.eval()
+
+
+def assign(
+    model: nn.Module, values: Mapping[str, Tensor], problem: str, optional: Collection[str] = ()
+) -> None:
+    """Give the model these tensors, in their own precision, or say which do not fit."""
+    tensors = named_tensors(model)
+    faults = {
+        "missing": sorted((tensors.keys() & model.state_dict().keys()) - values.keys()),
+        "unexpected": sorted(values.keys() - tensors.keys() - set(optional)),
+        "of another shape": [
+            name for name in tensors if name in values and values[name].shape != tensors[name].shape
+        ],
+    }
+    if any(faults.values()):
+        listed = (f"{len(names)} {kind} ({', '.join(names[:5])})" for kind, names in faults.items() if names)
+        raise ModelError(f"{problem}. Tensors: {'; '.join(listed)}.")
+    for name in tensors.keys() & values.keys():
+        tensors[name].data = values[name].to(tensors[name].device, copy=True)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not path.is_file():
+        raise ModelError(f"There is no file {path}.")
+    try:
+        with safe_open(path, "pt") as file:
+            text = (file.metadata() or {}).get("xnas")
+            if text is None:
+                raise ModelError(
+                    f"{path} holds bare weights, not a model that xnas saved. Give it as `--weights`."
+                )
+            header = json.loads(text)
+            if header["version"] > FORMAT_VERSION:
+                raise ModelError(
+                    f"{path} has format version {header['version']}, from a newer xnas than this one, which reads "
+                    f"up to {FORMAT_VERSION}. Upgrade xnas."
+                )
+            return header, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError, ValueError, KeyError, TypeError) as error:
+        raise ModelError(
+            f"{path} is truncated, damaged or not a safetensors file ({error}). Copy or save it again."
+        ) from error
+
+
+def _plan(
+    plain: list[str], shapes: dict[str, list[int]], attributes: dict[str, Any], factors: dict[str, Any]
+) -> Plan:
+    if sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS or any(
+        rank > _HIGHEST_RANK for _, rank in factors.values()
+    ):
+        raise ModelError(
+            f"The file declares more than {_MOST_ELEMENTS:,} weights or a rank above {_HIGHEST_RANK:,}."
+        )
+    return Plan(plain, shapes, attributes, {name: (kind, rank) for name, (kind, rank) in factors.items()})
