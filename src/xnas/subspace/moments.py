@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -47,6 +49,10 @@ class Moments:
         self._xy += other._xy
         self._yy += other._yy
         return self
+
+    def move_targets(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Reorder the targets or add all-zero ones: `move` does so along a tensor's last axis."""
+        self.mean_y, self._xy, self._yy = move(self.mean_y), move(self._xy), move(self._yy)
 
     def xx(self, centred: bool = True) -> Tensor:
         """XᵀX as a new `(..., features, features)` tensor."""

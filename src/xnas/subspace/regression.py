@@ -45,7 +45,11 @@ def discriminant_information(xx: Tensor, xy: Tensor, ridge: float = 0.0) -> Tens
 
 def rca(xx: Tensor, xy: Tensor, rank: int, ridge: float = 0.0) -> Components:
     """The `rank` components of X that explain the most of Y (Regression Component Analysis)."""
-    white = whitener(xx, ridge)
+    return whitened_rca(whitener(xx, ridge), xy, rank)
+
+
+def whitened_rca(white: Tensor, xy: Tensor, rank: int) -> Components:
+    """RCA for a caller that has a whitener of X already."""
     explained = white.mT @ xy
     eigenvalues, directions = principal_directions(explained, rank)
     return Components(eigenvalues, white @ (explained @ directions), directions.mT)
