@@ -7,6 +7,21 @@ from xnas.errors import BudgetError, DataError, ModelError, XnasError
 
 # Names load on first use, so that the command line starts without PyTorch.
 _HOMES = {
+    "DPCA": "xnas.estimators.convolutional",
+    "DRCA": "xnas.estimators.convolutional",
+    "EDPCA": "xnas.estimators.convolutional",
+    "EDRCA": "xnas.estimators.convolutional",
+    "KernelLeastSquares": "xnas.estimators.convolutional",
+    "DISelector": "xnas.estimators.information",
+    "di": "xnas.estimators.information",
+    "diloss": "xnas.estimators.information",
+    "lse_bounds": "xnas.estimators.information",
+    "EPCA": "xnas.estimators.tabular",
+    "ERCA": "xnas.estimators.tabular",
+    "RCA": "xnas.estimators.tabular",
+    "ExtendedLeastSquares": "xnas.estimators.tabular",
+    "PixelHopClassifier": "xnas.hop.classifier",
+    "SaabTree": "xnas.hop.saab",
     "export": "xnas.io.onnx",
     "inspect": "xnas.structure.inspection",
     "load": "xnas.io.saving",
@@ -15,6 +30,21 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from xnas.estimators.convolutional import DPCA as DPCA
+    from xnas.estimators.convolutional import DRCA as DRCA
+    from xnas.estimators.convolutional import EDPCA as EDPCA
+    from xnas.estimators.convolutional import EDRCA as EDRCA
+    from xnas.estimators.convolutional import KernelLeastSquares as KernelLeastSquares
+    from xnas.estimators.information import DISelector as DISelector
+    from xnas.estimators.information import di as di
+    from xnas.estimators.information import diloss as diloss
+    from xnas.estimators.information import lse_bounds as lse_bounds
+    from xnas.estimators.tabular import EPCA as EPCA
+    from xnas.estimators.tabular import ERCA as ERCA
+    from xnas.estimators.tabular import RCA as RCA
+    from xnas.estimators.tabular import ExtendedLeastSquares as ExtendedLeastSquares
+    from xnas.hop.classifier import PixelHopClassifier as PixelHopClassifier
+    from xnas.hop.saab import SaabTree as SaabTree
     from xnas.io.onnx import export as export
     from xnas.io.saving import load as load
     from xnas.io.saving import save as save

@@ -1,9 +1,11 @@
-"""Forward selection: add the feature, or group of features, with the largest DI gain (pivoted Cholesky)."""
+"""Greedy selection of features, or groups of features, by DI. Both directions are a pivoted Cholesky."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from xnas.subspace.whitening import rounding_noise, split_directions
 
 # One matrix product brings this many likely pivots up to date, for little more than the cost of one.
 _SHORTLIST = 32
@@ -26,11 +28,52 @@ def forward_selection(
     `ridge` is one number or one a column. Candidates that the earlier picks already span come last and gain
     zero. `xx` is neither changed nor copied: k picks among n columns take O(nk²) time and O(nk) memory.
     """
+    return _search(xx, xy, count, ridge, groups, sign=1)
+
+
+def backward_selection(
+    xx: Tensor, xy: Tensor, count: int, ridge: float = 0.0, groups: Tensor | None = None
+) -> Ranking:
+    """Delete `count` columns or groups, each time the one with the least DiLOSS."""
+    white, null = split_directions(xx, ridge)
+    if null.shape[1]:
+        # Dependent columns have no inverse. Under a faint ridge they cost next to nothing and go first.
+        faint = torch.where(xx.diagonal() > 0, xx.diagonal() * torch.finfo(xx.dtype).eps ** 0.5, 1)
+        white, _ = split_directions(xx + faint.diag(), ridge)
+    # Deleting a column updates P and H exactly as adding one updates XᵀX and XᵀY.
+    return _search(white @ white.T, white @ (white.T @ xy), count, 0.0, groups, sign=-1)
+
+
+def deletion_losses(xx: Tensor, xy: Tensor, ridge: float = 0.0, groups: Tensor | None = None) -> Tensor:
+    """The DiLOSS of each column or group, exact for dependent columns too."""
+    white, null = split_directions(xx, ridge)
+    explained = white.T @ xy
+    # The other columns can stand in for whatever part of a deletion lies in the null space.
+    tolerance = torch.finfo(xx.dtype).eps ** 0.75
+    if groups is None:
+        losses = (white @ explained).square().sum(1) / white.square().sum(1)
+        return torch.where(null.square().sum(1) > tolerance, 0, losses)
+    white = white * (xx.diagonal() + ridge).sqrt().unsqueeze(1)
+    losses = xx.new_empty(int(groups.max()) + 1)
+    for group, columns in enumerate(members_of(groups)):
+        overlap, directions = torch.linalg.eigh(null[columns] @ null[columns].T)
+        irreplaceable = white[columns].T @ directions[:, overlap <= tolerance]
+        losses[group] = (torch.linalg.qr(irreplaceable).Q.T @ explained).square().sum()
+    return losses
+
+
+def _search(
+    xx: Tensor, xy: Tensor, count: int, ridge: float | Tensor, groups: Tensor | None, sign: int
+) -> Ranking:
+    """Take the largest gain at each step if `sign` is 1, and the smallest if it is −1."""
     members = None if groups is None else members_of(groups)
     count = min(count, len(xx) if members is None else len(members))
     capacity = count if members is None else sum(sorted(map(len, members), reverse=True)[:count])
     residual = Residual(xx, xy, ridge, capacity)
-    steps = _pick_columns(residual, count) if members is None else _pick_groups(residual, members, count)
+    if members is None:
+        steps = _pick_columns(residual, count, sign)
+    else:
+        steps = _pick_groups(residual, members, count, sign)
     order = torch.tensor([pick for pick, _ in steps], dtype=torch.long, device=xx.device)
     return Ranking(order, xx.new_tensor([gain for _, gain in steps]))
 
@@ -47,7 +90,7 @@ class Residual:
         self.xx = xx
         self.ridge = torch.as_tensor(ridge, dtype=xx.dtype, device=xx.device).expand(len(xx))
         self.energy = xx.diagonal() + self.ridge
-        self.noise = self.energy * (16 * len(xx) ** 0.5 * torch.finfo(xx.dtype).eps)
+        self.noise = rounding_noise(self.energy)
         self.yx = xy.T.clone(memory_format=torch.contiguous_format)
         self.factor = xx.new_empty(capacity, len(xx))
         self.rank = 0
@@ -83,11 +126,11 @@ class Residual:
         return float(explained @ explained)
 
 
-def _pick_columns(residual: Residual, count: int) -> list[tuple[int, float]]:
+def _pick_columns(residual: Residual, count: int, sign: int) -> list[tuple[int, float]]:
     steps: list[tuple[int, float]] = []
     taken = torch.zeros_like(residual.energy, dtype=torch.bool)
     for _ in range(count):
-        gains = residual.gains().masked_fill_(taken, -torch.inf)
+        gains = residual.gains().mul_(sign).masked_fill_(taken, -torch.inf)
         best = int(gains.argmax())
         if not residual.has_fetched(best):
             gains[best] = torch.inf  # So that a tie cannot push it off the shortlist.
@@ -97,14 +140,16 @@ def _pick_columns(residual: Residual, count: int) -> list[tuple[int, float]]:
     return steps
 
 
-def _pick_groups(residual: Residual, members: tuple[Tensor, ...], count: int) -> list[tuple[int, float]]:
+def _pick_groups(
+    residual: Residual, members: tuple[Tensor, ...], count: int, sign: int
+) -> list[tuple[int, float]]:
     steps: list[tuple[int, float]] = []
     batches = [_EqualGroups(residual, members, size) for size in set(map(len, members))]
     gains = residual.energy.new_empty(len(members))
     for _ in range(count):
         gains.fill_(-torch.inf)
         for batch in batches:
-            gains[batch.names] = batch.gains(residual)
+            gains[batch.names] = sign * batch.gains(residual)
         best, rank = int(gains.argmax()), residual.rank
         residual.fetch(members[best])
         steps.append((best, sum(map(residual.take, members[best].tolist()))))

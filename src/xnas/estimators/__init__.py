@@ -1,0 +1,1 @@
+"""The scikit-learn faces of `xnas.subspace`."""
