@@ -45,6 +45,13 @@ def test_full_rank_is_least_squares_and_no_target_is_pca(shape):
     assert ours.score(x) == pytest.approx(theirs.explained_variance_ratio_.sum())
 
 
+@pytest.mark.parametrize("rows", [[0], [0, 0], [0, 1, 1, 2, 0]])
+def test_wide_data_with_repeated_samples(rows):
+    x, y, new = random_arrays(0, 5, 40, 2, 40)
+    x, y = x[rows], y[: len(rows)]
+    assert_allclose(xnas.RCA().fit(x, y).predict(new), LinearRegression().fit(x, y).predict(new))
+
+
 def test_a_hundred_thousand_features_need_no_square_matrix():
     x, y = random_arrays(0, 8, 100_000, 2)
     assert_allclose(xnas.RCA().fit(x, y).predict(x), y)

@@ -195,7 +195,7 @@ class Extended(Linear):
         """Fit from scratch."""
         return self._fit(X, y, A)
 
-    def partial_fit(self, X: Any, y: Any = None, A: Any = None, *, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, A: Any = None, classes: Any = None) -> Self:  # type: ignore[override]
         """Add a batch. The result equals `fit` on all batches."""
         return self._add(X, y, A, classes)
 

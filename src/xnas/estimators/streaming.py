@@ -60,7 +60,7 @@ class Streaming(BaseEstimator):
         """Fit from scratch."""
         return self._fit(X, y, None)
 
-    def partial_fit(self, X: Any, y: Any = None, *, classes: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any = None, classes: Any = None) -> Self:
         """Add a batch. The result equals `fit` on all batches; `classes` may name labels not yet seen."""
         return self._add(X, y, None, classes)
 
@@ -79,6 +79,7 @@ class Streaming(BaseEstimator):
         raise NotImplementedError
 
     @cached_property
+    @torch.inference_mode()
     def _solution(self) -> dict[str, Any]:
         self._check_fitted()
         return self._solve()
@@ -109,9 +110,10 @@ class Streaming(BaseEstimator):
         return self
 
     def _forget(self) -> None:
-        for name in ("_problem", "_solution", "classes_"):
+        for name in ("_problem", "_solution", "classes_", "feature_names_in_"):
             self.__dict__.pop(name, None)
 
+    @torch.inference_mode()
     def _add(self, X: Any, y: Any, A: Any, classes: Any) -> Self:
         self._check_settings()
         name, first = type(self).__name__, not self.__sklearn_is_fitted__()
@@ -142,7 +144,8 @@ class Streaming(BaseEstimator):
             self._kind, self._device, self._target_form = ArrayKind.of(X, x), x.device, form
             self._target_axes = self._input_axes if target is None else target.dim()
         self.__dict__.pop("_solution", None)
-        for *chunks, wanted in row_chunks([*views, target_view], self._axes):
+        spare = 0 if names is None else len(self.classes_)
+        for *chunks, wanted in row_chunks([*views, target_view], self._axes, spare):
             if names is not None:
                 wanted = one_hot(places[wanted.long()], self.classes_)
             problem.update(join(chunks), wanted)
@@ -196,7 +199,10 @@ class Streaming(BaseEstimator):
             self._check_names(X, first)
             return read_table(X, "X")
         x = read_table(X, "X")
-        self._check_names(X if hasattr(X, "columns") else x, first)
+        if first and not hasattr(X, "columns"):  # Looking for names would take a tenth of a small fit.
+            self.n_features_in_ = x.shape[1]
+        else:
+            self._check_names(X if hasattr(X, "columns") else x, first)
         return x
 
     def _check_names(self, X: Any, first: bool) -> None:

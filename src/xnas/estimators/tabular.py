@@ -65,7 +65,7 @@ class RCA(_TabularComponents):
         if codes.shape[1] != encoder.shape[1]:
             raise DataError(f"X has {codes.shape[1]} columns. Pass the {encoder.shape[1]} components.")
         products = self._products()
-        encoder = encoder if products.basis is None else products.basis.T @ encoder
+        encoder = encoder if products.basis is None else products.basis.project(encoder)
         cross = encoder.T @ products.xx
         loadings = products.restore(shortest_least_squares(cross @ encoder, cross).T).T
         kind = ArrayKind.of(X, codes)

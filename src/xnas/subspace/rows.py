@@ -22,20 +22,23 @@ class Affine(NamedTuple):
         weights, bias = (part.to(views[0].device) for part in self)
         result = weights.new_empty(prod(views[0].shape[:axes]), len(bias), dtype=dtype)
         start = 0
-        for chunks in row_chunks(views, axes):
+        for chunks in row_chunks(views, axes, spare=len(bias)):
             rows = join(chunks)
             result[start : start + len(rows)] = torch.addmm(bias, rows, weights)
             start += len(rows)
         return result.view(*views[0].shape[:axes], len(bias))
 
 
-def row_chunks(views: Sequence[Tensor], axes: int) -> Iterator[list[Tensor]]:
-    """Matching `(rows, columns)` pieces of views whose first `axes` axes count rows."""
-    width = sum(prod(view.shape[axes:]) for view in views)
+def row_chunks(views: Sequence[Tensor], axes: int, spare: int = 0) -> Iterator[list[Tensor]]:
+    """Matching `(rows, columns)` pieces of views whose first `axes` axes count rows.
+
+    `spare` leaves room for that many columns that the caller will make from each piece.
+    """
+    width = spare + sum(prod(view.shape[axes:]) for view in views)
     rows, rows_per_slice = max(_CHUNK_VALUES // width, _LEAST_ROWS), prod(views[0].shape[1:axes])
     if rows_per_slice > rows:
         for index in range(len(views[0])):
-            yield from row_chunks([view[index] for view in views], axes - 1)
+            yield from row_chunks([view[index] for view in views], axes - 1, spare)
         return
     step = rows // rows_per_slice
     for start in range(0, len(views[0]), step):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from xnas.subspace.whitening import rounding_noise, split_directions
+from xnas.subspace.whitening import full_rank_whitener, rounding_noise, split_directions
 
 # One matrix product brings this many likely pivots up to date, for little more than the cost of one.
 _SHORTLIST = 32
@@ -35,10 +35,10 @@ def backward_selection(
     xx: Tensor, xy: Tensor, count: int, ridge: float = 0.0, groups: Tensor | None = None
 ) -> Ranking:
     """Delete `count` columns or groups, each time the one with the least DiLOSS."""
-    white, null = split_directions(xx, ridge)
-    if null.shape[1]:
+    white = full_rank_whitener(xx, ridge, 10 * rounding_noise(xx.diagonal() + ridge))
+    if white is None:
         # Dependent columns have no inverse. Under a faint ridge they cost next to nothing and go first.
-        faint = torch.where(xx.diagonal() > 0, xx.diagonal() * torch.finfo(xx.dtype).eps ** 0.5, 1)
+        faint = torch.where(xx.diagonal() > 0, xx.diagonal() * torch.finfo(xx.dtype).eps ** 0.6, 1)
         white, _ = split_directions(xx + faint.diag(), ridge)
     # Deleting a column updates P and H exactly as adding one updates XᵀX and XᵀY.
     return _search(white @ white.T, white @ (white.T @ xy), count, 0.0, groups, sign=-1)

@@ -11,23 +11,27 @@ def rounding_noise(energy: Tensor) -> Tensor:
     return energy * (16 * len(energy) ** 0.5 * torch.finfo(energy.dtype).eps)
 
 
+def full_rank_whitener(xx: Tensor, ridge: float, noise: Tensor) -> Tensor | None:
+    """The inverse Cholesky factor of XᵀX + ridge·I, or None unless every direction is well above `noise`."""
+    identity = torch.eye(len(xx), dtype=xx.dtype, device=xx.device)
+    root, failed = torch.linalg.cholesky_ex(xx.add(identity, alpha=ridge))
+    if failed:
+        return None
+    white = torch.linalg.solve_triangular(root.T, identity, upper=True)
+    return white if (noise @ white.square()).sum() < 1e-2 else None
+
+
 def split_directions(xx: Tensor, ridge: float = 0.0, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """A whitener `(features, rank)` of XᵀX + ridge·I, and a basis `(features, features − rank)` of the rest.
 
     The basis is orthonormal for columns scaled to unit energy. A residual XᵀX must bring the `noise` of the
     columns that it came from.
     """
-    energy, identity = xx.diagonal() + ridge, torch.eye(len(xx), dtype=xx.dtype, device=xx.device)
+    energy = xx.diagonal() + ridge
     noise = rounding_noise(energy) if noise is None else noise
-    root, failed = torch.linalg.cholesky_ex(xx.add(identity, alpha=ridge))
-    if not failed:
-        white = torch.linalg.solve_triangular(root.T, identity, upper=True)
-        # Noise in the other columns adds up, so only a wide margin proves full rank.
-        if (noise @ white.square()).sum() < 1e-2:
-            return white, identity[:, :0]
+    if (white := full_rank_whitener(xx, ridge, noise)) is not None:
+        return white, white[:, :0]
     live = energy > noise
-    if not live.any():
-        return identity[:, :0], identity
     white = whitener(xx * live * live.unsqueeze(1), ridge) * live.unsqueeze(1)
     share_of_noise = noise @ white.square()
     white = white[:, (share_of_noise > 0) & (share_of_noise < 1)]
