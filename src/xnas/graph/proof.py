@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, islice
 from typing import Any
 
@@ -156,16 +157,19 @@ class Prover:
                 [each.shapes[slot] for slot in each.outputs] for each in (example.tape, tape)
             )
             return None if shapes == cut_shapes else len(calls)
+        tape.borrow_outside_values(example.tape)
         masked, cut = (Run(each, example.batch, _without_mixing) for each in (example.tape, tape))
         for passed, ((at, weight), (cut_at, _)) in enumerate(zip(calls, cut_calls, strict=True)):
             masked.advance(at)
             cut.advance(cut_at)
             layer, x = self.graph.layers[weight], masked[example.tape.ops[at].inputs[0]]
             kept, dim = stays[layer.inputs].to(x.device), layer.geometry.channel_dim
-            if not _close(x.index_select(dim, kept.nonzero()[:, 0]), cut[tape.ops[cut_at].inputs[0]]):
+            expected = x.index_select(dim, kept.nonzero()[:, 0])
+            if not _close(expected, cut[tape.ops[cut_at].inputs[0]]):
                 return passed
-            zeroed = x * along(kept, dim, x.dim())
-            masked.step(lambda op, args, kwargs, zeroed=zeroed: op.func(zeroed, *args[1:], **kwargs))
+            # Both go on from the same values, so that rounding errors cannot build up.
+            masked.step(partial(_on_input, x * along(kept, dim, x.dim())))
+            cut.step(partial(_on_input, expected))
         outputs, cut_outputs = masked.finish(), cut.finish()
         return (
             None
@@ -180,6 +184,10 @@ def _window(
     start = calls[min(passed, len(calls)) - 1][0] + 1 if passed else 0
     stop = calls[passed][0] if passed < len(calls) else len(tape.ops) - 1
     return _Failure(example, min(start, stop), stop, crashed_in)
+
+
+def _on_input(x: Tensor, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return op.func(x, *args[1:], **kwargs)
 
 
 def _without_mixing(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -46,7 +46,7 @@ class Op:
     """Where the model's own code made the call, as `file:line`."""
     outputs: tuple[Slot, ...] = ()
     value_read: Any = None
-    """The Python value that the call took out of a tensor, on which the model may branch."""
+    """The Python value that the call took out of the data, on which the model may branch."""
 
     @cached_property
     def name(self) -> str:
@@ -128,6 +128,18 @@ class Tape:
         """Equal for two runs that went the same way through the model."""
         return tuple((op.name, op.module, op.value_read is True) for op in self.ops)
 
+    def borrow_outside_values(self, original: Tape) -> None:
+        """Take the original's arrays from outside PyTorch, which a replay cannot compute afresh."""
+        for slot, value in self.constants.items():
+            theirs = original.constants.get(slot)
+            if (
+                slot not in self.names
+                and value.numel() > 1
+                and theirs is not None
+                and theirs.shape == value.shape
+            ):
+                self.constants[slot] = theirs
+
 
 def leaves(tree: Any, kind: type = Tensor) -> Iterator[Any]:
     """The objects of one kind inside nested tuples, lists, mappings and dataclasses."""
@@ -187,6 +199,7 @@ class _Recorder(TorchDispatchMode):
         self.names = {id(tensor): name for name, tensor in named_tensors(model).items()}
         self.slots = WeakIdKeyDictionary()
         self.modules: tuple[str, ...] = ()
+        self.from_weights: set[Slot] = set()
 
     def enter(self, name: str, *_: Any) -> None:
         self.modules += (name,)
@@ -205,6 +218,7 @@ class _Recorder(TorchDispatchMode):
             self.tape.constants[slot] = tensor
             if id(tensor) in self.names:
                 self.tape.names[slot] = self.names[id(tensor)]
+                self.from_weights.add(slot)
         return self.slots[tensor]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -217,7 +231,9 @@ class _Recorder(TorchDispatchMode):
             # A parameter that `to` or `contiguous` hands back is still that parameter.
             return result
         op.outputs = tuple(self.new_slot(tensor) for tensor in leaves(result))
-        if op.name in _VALUE_READS:
+        if op.inputs and self.from_weights.issuperset(op.inputs):
+            self.from_weights.update(op.outputs)
+        elif op.name in _VALUE_READS:
             op.value_read = result
         return result
 

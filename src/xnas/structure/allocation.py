@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -37,14 +38,29 @@ class Allocation:
     cost: Cost
 
 
+class _Move(NamedTuple):
+    rate: float
+    variable: int
+    choice: int
+    loss: float
+    savings: Cost
+
+
 def allocate(
     graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost, limited: Array
 ) -> Allocation:
     """The first point on the path within `bound`, or else its end. `limited` is 1 for each cost with a budget."""
     walk = _Walk(graph, curves, parameters, start, limited / np.maximum(start, 1))
-    while (walk.cost > bound).any() and walk.step(bound):
-        pass
-    return walk.allocation()
+    best: Allocation | None = None
+    least_loss = np.inf
+    while (walk.cost > bound).any() and (move := walk.best_move()) and walk.loss + move.loss < least_loss:
+        if (walk.cost - move.savings > bound).any():
+            walk.make(move)
+            continue
+        # This move may overshoot by far. Note where it leads, and look for smaller ones that are enough.
+        best, least_loss = walk.allocation(move), walk.loss + move.loss
+        walk.floor = float(best.cost @ walk.worth)
+    return best or walk.allocation()
 
 
 def sizes(most: int, width: int = 1) -> list[int]:
@@ -53,7 +69,7 @@ def sizes(most: int, width: int = 1) -> list[int]:
     return [
         count
         for count in range(most - 1, 0, -1)
-        if count * width % step == 0 or count in (1, 2, 4) and count * width < step
+        if count * width % step == 0 or (count in (1, 2, 4) and count * width < step)
     ]
 
 
@@ -84,7 +100,10 @@ class _Forms:
 
 
 class _Walk:
-    """Variables are numbered with the groups first and the layers after them."""
+    """Variables are numbered with the groups first and the layers after them.
+
+    A group's choice is how many units it keeps, and a layer's is its form.
+    """
 
     def __init__(
         self, graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, worth: Array
@@ -93,10 +112,9 @@ class _Walk:
         self.groups = [group for group in curves.removals if group.frozen is None]
         self.layers = list(graph.layers.values())
         self.forms = [_Forms(layer, curves.ranks.get(layer.weight, {})) for layer in self.layers]
-        self.form = [0] * len(self.layers)
         self.terms = np.array([forms.terms[0] for forms in self.forms]).reshape(-1, 3, 2)
         self.widths = np.array([(len(layer.inputs), len(layer.outputs)) for layer in self.layers], float)
-        self.kept = [len(group.units) for group in self.groups]
+        self.choices = [len(group.units) for group in self.groups] + [0] * len(self.layers)
         self.counts = [np.array(sizes(len(group.units), group.width), int) for group in self.groups]
         self.losses = [
             curves.removals[group].losses.numpy()[::-1] * (STREAM if len(group.consumers) > 1 else 1)
@@ -128,51 +146,54 @@ class _Walk:
                 self.unit_cost[:, 1] += (
                     parameters.get(axis.tensor, 0) / len(axis.units) * appearances(axis.units)
                 )
+        self.loss, self.floor = 0.0, -np.inf
         self.rates = np.array(
-            [self._best(variable)[0] for variable in range(len(self.groups) + len(self.layers))]
+            [self._best(variable).rate for variable in range(len(self.groups) + len(self.layers))]
         )
 
-    def step(self, bound: Cost) -> bool:
-        """Make the best move. False if none is left."""
-        if not np.isfinite(self.rates).any():
-            return False
-        variable = int(self.rates.argmin())
-        choices, losses, savings = self._moves(variable)
-        best = self._best(variable)[1]
-        # The last move goes no further than it must.
-        enough = ((self.cost - savings <= bound) & (savings <= savings[best]) & (savings >= 0)).all(1)
-        if enough[best]:
-            best = int(np.where(enough, losses, np.inf).argmin())
-        self.cost = self.cost - savings[best]
-        if variable < len(self.groups):
-            self.widths -= self.shares[variable] * (self.kept[variable] - choices[best])
-            self.kept[variable], changed = int(choices[best]), list(self.touched[variable])
+    def best_move(self) -> _Move | None:
+        """The move that loses least for what it saves, of those that leave the cost above the floor."""
+        while np.isfinite(self.rates).any():
+            move = self._best(int(self.rates.argmin()))
+            if move.rate <= self.rates[move.variable]:
+                return move
+            self.rates[move.variable] = move.rate
+        return None
+
+    def make(self, move: _Move) -> None:
+        self.cost, self.loss = self.cost - move.savings, self.loss + move.loss
+        if move.variable < len(self.groups):
+            self.widths -= self.shares[move.variable] * (self.choices[move.variable] - move.choice)
+            changed = list(self.touched[move.variable])
         else:
-            changed = [variable - len(self.groups)]
-            self.form[changed[0]] = int(choices[best])
-            self.terms[changed[0]] = self.forms[changed[0]].terms[choices[best]]
+            changed = [move.variable - len(self.groups)]
+            self.terms[changed[0]] = self.forms[changed[0]].terms[move.choice]
+        self.choices[move.variable] = move.choice
         neighbours = {group for layer in changed for group in self.touching[layer]}
         for stale in neighbours | {len(self.groups) + layer for layer in changed}:
-            self.rates[stale] = self._best(stale)[0]
-        return True
+            self.rates[stale] = self._best(stale).rate
 
-    def allocation(self) -> Allocation:
+    def allocation(self, move: _Move | None = None) -> Allocation:
+        """Where the walk stands, or would stand after one more move."""
+        choices = list(self.choices)
+        if move is not None:
+            choices[move.variable] = move.choice
         gone = {
             group: self.curves.removals[group].order[: len(group.units) - kept]
-            for group, kept in zip(self.groups, self.kept, strict=True)
+            for group, kept in zip(self.groups, choices, strict=False)
         }
-        chosen = zip(self.layers, self.forms, self.form, strict=True)
+        chosen = zip(self.layers, self.forms, choices[len(self.groups) :], strict=True)
         factors = {layer.weight: factor for layer, forms, form in chosen if (factor := forms.factors[form])}
-        return Allocation(gone, factors, self.cost)
+        return Allocation(gone, factors, self.cost if move is None else self.cost - move.savings)
 
     def _moves(self, variable: int) -> tuple[NDArray[np.int_], Array, Array]:
         """What the variable can become, and the loss and the savings of each choice."""
         if variable >= len(self.groups):
             layer = variable - len(self.groups)
-            forms, form, (inputs, outputs) = self.forms[layer], self.form[layer], self.widths[layer]
+            forms, form, (inputs, outputs) = self.forms[layer], self.choices[variable], self.widths[layer]
             costs = np.array([inputs * outputs, inputs, outputs]) @ forms.terms
             return np.arange(len(costs)), forms.losses - forms.losses[form], costs[form] - costs
-        kept, layers = self.kept[variable], self.touched[variable]
+        kept, layers = self.choices[variable], self.touched[variable]
         counts = self.counts[variable][self.counts[variable] < kept]
         (inputs, outputs), (per_input, per_output) = self.widths[layers].T, self.shares[variable, layers].T
         a, b, c = self.terms[layers].transpose(1, 0, 2)
@@ -181,11 +202,14 @@ class _Walk:
         savings = removed * (slope + self.unit_cost[variable]) - removed**2 * ((per_input * per_output) @ a)
         return counts, self.losses[variable][counts] - self.losses[variable][kept], savings
 
-    def _best(self, variable: int) -> tuple[float, int]:
-        _, losses, savings = self._moves(variable)
+    def _best(self, variable: int) -> _Move:
+        choices, losses, savings = self._moves(variable)
         saved = savings @ self.worth
-        useful = (saved > 0) & (savings >= 0).all(1)
+        useful = (
+            (saved > 0) & (savings >= 0).all(1) & ((self.cost - savings) @ self.worth > self.floor + 1e-12)
+        )
         if not useful.any():
-            return np.inf, 0
+            return _Move(np.inf, variable, 0, 0, np.zeros(2))
         rates = np.where(useful, losses / np.where(useful, saved, 1), np.inf)
-        return float(rates.min()), int(rates.argmin())
+        best = int(rates.argmin())
+        return _Move(float(rates[best]), variable, int(choices[best]), float(losses[best]), savings[best])

@@ -25,6 +25,8 @@ from xnas.structure.scoring import (
 from xnas.structure.sinks import find_sinks
 from xnas.structure.subject import Subject
 
+BETA = 0.0
+
 
 @dataclass
 class Curves:
@@ -59,6 +61,7 @@ def score(
             centred = layer.weight in sinks and sinks[layer.weight].intercept is not None
             loss = measured_loss(layer, weights[layer.weight], measured, centred)
             measured.inputs = []
+            loss.root *= max(layer.rows, 49 if BETA < 9 else 1) ** (-BETA / 2)
             if not sensitivity(measured).any():
                 # Without a gradient, assume that the output is as much at stake as this layer's own is.
                 loss.root /= torch.linalg.vector_norm(loss.whitened()).clamp(min=1e-15)

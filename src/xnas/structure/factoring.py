@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from xnas.graph.geometry import Geometry
 from xnas.structure.calibration import parts
 from xnas.subspace.regression import principal_directions, spectrum
 
-SWEEPS = 2
+SWEEPS = 1
 CG = 3
 
 
@@ -26,15 +27,25 @@ class Quadratic:
     """`(features, outputs)` for each part of the input."""
     grams: list[Tensor]
     """G for each part, with its ridge."""
+    gram_roots: list[Tensor]
+    """Their lower Cholesky factors."""
     root: Tensor
     """The lower Cholesky factor of S."""
 
     @classmethod
-    def of(cls, geometry: Geometry, weight: Tensor, grams: list[Tensor], sensitivity: Tensor) -> Quadratic:
+    def of(
+        cls,
+        geometry: Geometry,
+        weight: Tensor,
+        grams: list[Tensor],
+        sensitivity: Tensor,
+        gram_roots: list[Tensor] | None = None,
+    ) -> Quadratic:
         weights, ranges = split_weight(geometry, weight)
         if not sensitivity.any():
             sensitivity = torch.diag_embed(torch.ones_like(sensitivity[..., 0]))
-        return cls(geometry, ranges, weights, grams, torch.linalg.cholesky(sensitivity))
+        gram_roots = gram_roots or [torch.linalg.cholesky(gram) for gram in grams]
+        return cls(geometry, ranges, weights, grams, gram_roots, torch.linalg.cholesky(sensitivity))
 
     def weighted(self) -> list[Tensor]:
         """W S^½ for each part."""
@@ -42,8 +53,9 @@ class Quadratic:
 
     def whitened(self) -> Tensor:
         """G^½ W S^½, whose squared norm is the loss of losing the whole layer."""
-        roots = map(torch.linalg.cholesky, self.grams)
-        return torch.cat([root.mT @ weight for root, weight in zip(roots, self.weighted(), strict=True)], -2)
+        return torch.cat(
+            [root.mT @ weight for root, weight in zip(self.gram_roots, self.weighted(), strict=True)], -2
+        )
 
 
 def split_weight(geometry: Geometry, weight: Tensor) -> tuple[list[Tensor], list[slice]]:
@@ -62,13 +74,18 @@ def join_weight(geometry: Geometry, matrices: list[Tensor]) -> Tensor:
 
 def factor_spectrum(loss: Quadratic, kind: Kind) -> Tensor:
     """The loss that each further unit of rank avoids, falling."""
-    return spectrum(loss.whitened() if kind == "channel" else _Spatial(loss).whitened)
+    return spectrum(loss.whitened() if kind == "channel" else _Spatial(loss).whitened(loss.weights[0]))
 
 
-def factorize(loss: Quadratic, kind: Kind, rank: int) -> tuple[Tensor, Tensor]:
-    """The weights of the first and the second factor."""
+def factorizer(loss: Quadratic, kind: Kind, rank: int) -> Callable[[list[Tensor]], tuple[Tensor, Tensor]]:
+    """A function from weights, as `loss.weights` has them, to the weights of the first and second factor."""
     if kind == "spatial":
-        return _Spatial(loss).factors(rank)
+        spatial = _Spatial(loss)
+        return lambda weights: spatial.factors(weights[0], rank)
+    return lambda weights: _channel_factors(replace(loss, weights=weights), rank)
+
+
+def _channel_factors(loss: Quadratic, rank: int) -> tuple[Tensor, Tensor]:
     directions = _directions(loss.whitened(), rank)
     first = join_weight(loss.geometry, [weight @ directions for weight in loss.weighted()])
     second = torch.linalg.solve_triangular(loss.root.T, directions, upper=True)
@@ -102,24 +119,37 @@ class _Spatial:
         shape = (self.height, self.width, self.channels)
         # Features are reordered to (column, (row, input)), so that the first factor acts on each column alike.
         self.gram = loss.grams[0].view(*shape, *shape).permute(1, 0, 2, 4, 3, 5)
-        self.target = loss.weighted()[0].view(*shape, -1).transpose(0, 1).flatten(1, 2)
         column = torch.diagonal(self.gram, dim1=0, dim2=3).mean(-1).flatten(2).flatten(0, 1)
         self.column_root = torch.linalg.cholesky(column)
-        self.whitened = self.column_root.T @ self.target.transpose(0, 1).flatten(1)
+        self._first: Tensor | None = None
 
-    def factors(self, rank: int) -> tuple[Tensor, Tensor]:
-        """Start from the optimum for uncorrelated columns, then solve for each factor in turn under all of G."""
-        gram = self.gram.flatten(3).flatten(0, 2)
-        pull = (gram @ self.target.flatten(0, 1)).view_as(self.target)
-        first = torch.linalg.solve_triangular(
-            self.column_root.T, _directions(self.whitened.T, rank), upper=True
+    def whitened(self, weight: Tensor) -> Tensor:
+        return self.column_root.T @ self._by_column(weight).transpose(0, 1).flatten(1)
+
+    def _by_column(self, weight: Tensor) -> Tensor:
+        return (
+            (weight @ self.loss.root)
+            .view(self.height, self.width, self.channels, -1)
+            .transpose(0, 1)
+            .flatten(1, 2)
         )
+
+    def factors(self, weight: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+        """Solve for each factor in turn under all of G, from the last result or the optimum for uncorrelated columns."""
+        self.gram = self.gram.contiguous()
+        gram, target = self.gram.flatten(3).flatten(0, 2), self._by_column(weight)
+        pull = (gram @ target.flatten(0, 1)).view_as(target)
+        first = self._first
+        if first is None:
+            directions = _directions(self.whitened(weight).T, rank)
+            first = torch.linalg.solve_triangular(self.column_root.T, directions, upper=True)
         second = self._best_second(gram, pull, first)
         for _ in range(SWEEPS):
             first = self._better_first(gram, pull, first, second)
             second = self._best_second(gram, pull, first)
+        self._first = first
         second = torch.linalg.solve_triangular(self.loss.root, second, upper=False, left=False)
-        first = first.view(self.height, self.channels, rank).permute(2, 1, 0)
+        first = first.reshape(self.height, self.channels, rank).permute(2, 1, 0)
         return _balanced(first.unsqueeze(-1), second.permute(2, 1, 0).unsqueeze(2))
 
     def _best_second(self, gram: Tensor, pull: Tensor, first: Tensor) -> Tensor:

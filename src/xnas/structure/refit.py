@@ -8,44 +8,29 @@ More batches join as the activations get smaller; early layers need few, having 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 
 from xnas.graph.channels import Layer
-from xnas.graph.factorized import Kind, product
+from xnas.graph.factorized import Kind
 from xnas.graph.geometry import Geometry, layer_calls
-from xnas.graph.replay import Player, Run
-from xnas.graph.tape import Tape, named_tensors
+from xnas.graph.replay import Run
+from xnas.graph.tape import Op, Tape, named_tensors
 from xnas.io.samples import Batch, first
 from xnas.report.progress import Progress
-from xnas.structure.calibration import Statistics, choose_rows, patches
-from xnas.structure.factoring import Quadratic, factorize, join_weight, split_weight
-from xnas.structure.scoring import ridge, sensitivity
+from xnas.structure.calibration import Statistics, choose_rows
+from xnas.structure.fitting import Activation, LayerFit, Observation, reciprocal
+from xnas.structure.scoring import sensitivity
 from xnas.structure.sinks import Sink, find_sinks
 from xnas.structure.subject import Subject
-from xnas.subspace.moments import Moments
 
 _WAITING_BYTES = 1_200_000_000
-_ROWS = 48_000
+_ROWS, _TARGET_VALUES = 48_000, 32_000_000
 _SAMPLES_FOR_REUSED_LAYERS = 128
-ABSORB = 1.0
-
-
-@dataclass
-class _Observation:
-    """One batch at one call of a layer."""
-
-    geometry: Geometry
-    x: Tensor
-    shape: torch.Size
-    rows: Tensor
-    weights: Tensor
-    target: Tensor
-    """What the weights should make of the chosen rows, before the bias."""
 
 
 class _Timeline:
@@ -78,7 +63,7 @@ class Refit:
         seed: int,
     ) -> None:
         self.subject, self.stays, self.statistics, self.batches = subject, stays, statistics, batches
-        self.student = student
+        self._activation: Activation | None = None
         self.players = subject.player(subject.dense), subject.player(student)
         self.copies = [named_tensors(model) for model in (student, self.players[1].model)]
         self.queue = deque(batches)
@@ -119,7 +104,9 @@ class Refit:
 
     def _start(self, batch: Batch) -> tuple[int, Run, Run]:
         inputs = self.subject.inputs(batch)
-        return batch.size, self.players[0].start(inputs), self.players[1].start(inputs)
+        teacher, student = (player.start(inputs) for player in self.players)
+        student.tape.borrow_outside_values(teacher.tape)
+        return batch.size, teacher, student
 
     def _bring_to(self, layer: Layer) -> Iterator[tuple[int, Run, Run]]:
         """Advance the waiting batches to a layer, then let in more for as long as memory allows."""
@@ -140,7 +127,7 @@ class Refit:
             if reachable:
                 yield size, runs[0], runs[1]
 
-    def _observe(self, layer: Layer) -> Iterator[_Observation]:
+    def _observe(self, layer: Layer) -> Iterator[Observation]:
         arrived = list(self._bring_to(layer))
         samples = sum(size for size, _, _ in arrived)
         outputs = self._kept(layer.outputs)
@@ -150,17 +137,22 @@ class Refit:
             rows, weights = self._choose(layer, y, size, samples)
             target = geometry.rows(y)[rows].index_select(1, outputs) - bias
             sinks = [self._timeline(run.tape).sinks[layer.weight] for run in (teacher, student)]
-            if ABSORB and sinks[0].shortcut and sinks[1].shortcut:
+            seen = Observation(geometry, student[op.inputs[0]], y.shape, rows, weights, target)
+            if sinks[0].shortcut and sinks[1].shortcut:
                 # The last layer of a residual branch also makes up for the error that arrives on the shortcut.
-                ideal, actual = (
-                    _shortcut(run, sink)[rows] for run, sink in zip((teacher, student), sinks, strict=True)
+                ideal = _rows(teacher[sinks[0].shortcut], sinks[0])[rows].index_select(1, outputs)
+                actual = _rows(student[sinks[1].shortcut], sinks[1])[rows]
+                target += (ideal - actual) * reciprocal(sinks[1].gain(student.tape, target))
+            if sinks[0].activation is not None and sinks[1].activation is not None:
+                teacher.advance(sinks[0].activation)
+                drive = teacher[teacher.tape.ops[teacher.position].inputs[0]]
+                seen.drive = _rows(drive, sinks[0])[rows].index_select(1, outputs)
+                self._activation = Activation(
+                    _function(student.tape.ops[sinks[1].activation]), sinks[1].gain(student.tape, target)
                 )
-                gain = torch.as_tensor(sinks[1].gain(student.tape))
-                inverse = gain / (gain.square() + 0.01 * gain.square().mean()).clamp(min=1e-12)
-                target += (ideal.index_select(1, outputs) - actual) * inverse
-            yield _Observation(geometry, student[op.inputs[0]], y.shape, rows, weights, target)
+            yield seen
 
-    def _observe_reused(self, layer: Layer) -> Iterator[_Observation]:
+    def _observe_reused(self, layer: Layer) -> Iterator[Observation]:
         """Later calls depend on this very fit, so all calls are fitted on the dense model's inputs."""
         batches = first(self.batches, _SAMPLES_FOR_REUSED_LAYERS)
         samples = sum(batch.size for batch in batches) * layer.calls
@@ -178,7 +170,7 @@ class Refit:
                     geometry = replace(
                         geometry, groups=geometry.groups * target.shape[1] // len(layer.outputs)
                     )
-                yield _Observation(geometry, x, y.shape, rows, weights, target)
+                yield Observation(geometry, x, y.shape, rows, weights, target)
 
     def _kept(self, units: Tensor) -> Tensor:
         return self.stays[units].nonzero()[:, 0].to(self.subject.device)
@@ -190,64 +182,37 @@ class Refit:
             if emphasis is not None and len(emphasis) * size == count
             else y.new_ones(count)
         )
-        rows, weights = choose_rows(importance, -(-_ROWS * size // samples), self.generator)
+        rows, weights = choose_rows(
+            importance, -(-min(_ROWS, _TARGET_VALUES // len(layer.outputs)) * size // samples), self.generator
+        )
         # Scaled so that the weights add up to the number of equally weighted rows that they are worth.
         return rows, weights / weights.square().sum()
 
     def _fit(
-        self, layer: Layer, observations: list[_Observation], factor: tuple[Kind, int] | None
+        self, layer: Layer, observations: list[Observation], factor: tuple[Kind, int] | None
     ) -> tuple[Tensor, Tensor] | None:
-        geometry, tensors = observations[0].geometry, self.copies[0]
-        sink = self._timeline(self.subject.examples[0].tape).sinks.get(layer.weight, Sink())
-        intercept = (
-            sink.intercept
-            if sink.intercept and sink.intercept[0].rpartition(".")[0] not in self.subject.keep
-            else None
-        )
-        matrices, ranges = split_weight(geometry, tensors[layer.weight])
-
-        def read(seen: _Observation, part: slice) -> Tensor:
-            return patches(seen.geometry, seen.x, part, seen.shape, seen.rows)
-
-        grams, means = [], []
-        for index, part in enumerate(ranges):
-            moments = Moments()
-            for seen in observations:
-                target = geometry.grouped(seen.target).squeeze(0)
-                for other in set(range(len(ranges))) - {index}:
-                    target = target - read(seen, ranges[other]) @ matrices[other]
-                moments.update(read(seen, part), target, seen.weights)
-            centred = intercept is not None
-            gram, cross = moments.xx(centred), moments.xy(centred)
-            pull = ridge(gram, moments.count)
-            gram.diagonal(dim1=-2, dim2=-1).add_(pull)
-            matrices[index] = torch.cholesky_solve(
-                cross + pull.unsqueeze(-1) * matrices[index], torch.linalg.cholesky(gram)
-            )
-            grams.append(gram.div_(moments.count))
-            means.append(moments.mean_x.unsqueeze(-2))
-        mean_output = moments.mean_y.unsqueeze(-2) + sum(map(torch.matmul, means[:-1], matrices[:-1]))
-        weight, pair = join_weight(geometry, matrices), None
-        if factor is not None:
-            kept = self._kept(layer.outputs)
-            loss = Quadratic.of(
-                geometry, weight, grams, sensitivity(self.statistics[layer.weight])[kept][:, kept]
-            )
-            pair = factorize(loss, *factor)
-            weight = product(*pair, factor[0], geometry.transposed)
-        for copy in self.copies:
-            copy[layer.weight].copy_(weight)
+        tensors, kept = self.copies[0], self._kept(layer.outputs)
+        intercept = self._timeline(self.subject.examples[0].tape).sinks.get(layer.weight, Sink()).intercept
+        if intercept and intercept[0].rpartition(".")[0] in self.subject.keep:
+            intercept = None
+        limit = factor and (*factor, sensitivity(self.statistics[layer.weight])[kept][:, kept])
+        activation = self._activation if all(seen.drive is not None for seen in observations) else None
+        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit).solve(activation)
+        values = {layer.weight: fitted.weight}
         if intercept is not None:
-            offset = mean_output - sum(map(torch.matmul, means, split_weight(geometry, weight)[0]))
-            moved = tensors[intercept[0]] + intercept[1] * offset.flatten()
-            for copy in self.copies:
-                copy[intercept[0]].copy_(moved)
-        return pair
+            values[intercept[0]] = tensors[intercept[0]] + intercept[1] * fitted.offset
+        for copy in self.copies:
+            for name, value in values.items():
+                copy[name].copy_(value)
+        return fitted.factors
 
 
-def _shortcut(run: Run, sink: Sink) -> Tensor:
-    assert sink.shortcut is not None
-    return run[sink.shortcut].movedim(sink.channel_dim, -1).flatten(0, -2)
+def _rows(tensor: Tensor, sink: Sink) -> Tensor:
+    return tensor.movedim(sink.channel_dim, -1).flatten(0, -2)
+
+
+def _function(op: Op) -> Callable[[Tensor], Tensor]:
+    return lambda x: op.func(x, *op.args[1:], **op.kwargs)
 
 
 def _bias(run: Run) -> Tensor | float:

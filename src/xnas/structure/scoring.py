@@ -20,7 +20,7 @@ from xnas.subspace.regression import whitener
 RIDGE = 0.03
 RIDGE_PER = 0.1
 S_RIDGE = 0.1
-# Copies of one channel all score near zero, so units go a few at a time, and the scores are updated.
+# Units go a few at a time, and the scores of the rest are updated.
 _ROUNDS = 16
 
 
@@ -80,12 +80,32 @@ def rank_losses(layer: Layer, loss: Quadratic) -> dict[Kind, Tensor]:
     return curves
 
 
+@dataclass
 class Reader:
     """The DiLOSS of a group's units in one part of a layer that reads them."""
 
-    def __init__(self, elimination: Elimination, members: Tensor) -> None:
-        self.elimination, self.members = elimination, members
-        """`members` are the positions in the group of the blocks that are left."""
+    elimination: Elimination
+    members: Tensor
+    """The positions in the group of the blocks that are left."""
+
+    def costs(self, going: Tensor, count: int, delete: bool) -> Tensor:
+        """What each of these units costs when they go in this order."""
+        turn = going.new_full((count,), len(going)).index_copy_(
+            0, going, torch.arange(len(going), device=going.device)
+        )
+        turns, state = turn[self.members], self.elimination
+        positions = turns.argsort(stable=True)[: int((turns < len(going)).sum())]
+        costs = state.weights.new_zeros(len(going))
+        if not len(positions):
+            return costs
+        if delete:
+            lost, self.members = state.delete(positions), self.members[turns == len(going)]
+        else:
+            blocks = positions.unsqueeze(1) * state.block + torch.arange(state.block, device=going.device)
+            lost = Elimination.of(state.inverse, state.weights, blocks).delete(
+                torch.arange(len(blocks), device=going.device)
+            )
+        return costs.index_copy_(0, turns[positions], lost.nan_to_num(0))
 
 
 def readers(
@@ -93,9 +113,9 @@ def readers(
 ) -> Iterator[tuple[Group, Reader]]:
     """With `leverage`, a unit's score is the paper's Eq. 47, which needs no data."""
     geometry = layer.geometry
-    for part, gram, weighted in zip(loss.parts, loss.grams, loss.weighted(), strict=True):
+    for part, root, weighted in zip(loss.parts, loss.gram_roots, loss.weighted(), strict=True):
         units = layer.inputs[part].view(geometry.groups, -1)[0].repeat(geometry.taps)
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+        inverse = torch.cholesky_inverse(root)
         if leverage:
             energy = weighted.mT @ weighted
             weighted = weighted @ whitener(energy, 0.1 * float(energy.diagonal(dim1=-2, dim2=-1).mean()))
@@ -106,10 +126,12 @@ def readers(
             present, counts = units[features].unique_consecutive(return_counts=True)
             # A part's edge can cut through a unit, so blocks of each size are scored apart.
             for count in counts.unique().tolist():
-                blocks = features[(counts == count).repeat_interleave(counts)].view(-1, count).to(gram.device)
-                members = torch.searchsorted(group.units, present[counts == count]).to(gram.device)
+                blocks = features[(counts == count).repeat_interleave(counts)].view(-1, count).to(root.device)
+                members = torch.searchsorted(group.units, present[counts == count]).to(root.device)
                 for one in zip(
-                    inverse.view(-1, *gram.shape[-2:]), weighted.view(-1, *weighted.shape[-2:]), strict=True
+                    inverse.reshape(-1, *root.shape[-2:]),
+                    weighted.view(-1, *weighted.shape[-2:]),
+                    strict=True,
                 ):
                     yield group, Reader(Elimination.of(*one, blocks), members)
 
@@ -119,22 +141,20 @@ def removal(count: int, readers: list[Reader]) -> Removal:
     if not readers:
         return Removal(torch.arange(count), torch.zeros(1, dtype=torch.float64))
     like = readers[0].elimination.weights
-    turn, costs = torch.full((count,), count, device=like.device), like.new_zeros(count)
-    done = 0
-    while done < count:
-        scores = like.new_zeros(count).masked_fill_(turn < count, torch.inf)
+    order, costs, left = [], [like.new_zeros(1)], torch.ones(count, dtype=torch.bool, device=like.device)
+    while remaining := count - sum(map(len, order)):
+        scores = like.new_zeros(count).masked_fill_(~left, torch.inf)
         for reader in readers:
             if len(reader.members):
                 scores.index_add_(0, reader.members, reader.elimination.losses().nan_to_num(0))
-        step = max(1, min(count // _ROUNDS, (count - done) // 3))
-        going = scores.argsort(stable=True)[:step]
-        turn[going] = torch.arange(done, done + step, device=like.device)
-        for reader in readers:
-            turns = turn[reader.members]
-            positions = turns.argsort(stable=True)[: int((turns < count).sum())]
-            if len(positions):
-                costs.index_add_(0, turns[positions], reader.elimination.delete(positions).nan_to_num(0))
-                reader.members = reader.members[turns == count]
-        done += step
-    losses = costs.double().cpu().cumsum(0)
-    return Removal(turn.argsort().cpu(), torch.cat([losses.new_zeros(1), losses]))
+        going = scores.argsort(stable=True)[: max(1, min(count // _ROUNDS, remaining // 3))]
+        if len(going) > 1:
+            # Two copies of a channel both score near zero, but the second is dear once the first has gone.
+            in_turn = torch.stack([reader.costs(going, count, delete=False) for reader in readers]).sum(0)
+            cheap = in_turn <= 1.5 * scores[going[-1]]
+            cheap[0] = True
+            going = going[cheap]
+        costs.append(torch.stack([reader.costs(going, count, delete=True) for reader in readers]).sum(0))
+        order.append(going)
+        left[going] = False
+    return Removal(torch.cat(order).cpu(), torch.cat(costs).cpu().double().cumsum(0))

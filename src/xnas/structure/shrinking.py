@@ -26,7 +26,7 @@ from xnas.structure.calibration import calibrate
 from xnas.structure.curves import Curves
 from xnas.structure.curves import score as score_moves
 from xnas.structure.describing import frozen_channels, layer_reports, original_size, size_of
-from xnas.structure.factoring import factorize as factors_of
+from xnas.structure.factoring import factorizer
 from xnas.structure.fidelity import fidelity
 from xnas.structure.norms import match_batch_norms
 from xnas.structure.refit import Refit
@@ -180,7 +180,7 @@ def _put_in_factors(
     weights = named_tensors(student)
     for weight in allocation.factors.keys() - pairs.keys():
         loss = blind_loss(subject.graph.layers[weight].geometry, weights[weight])
-        pairs[weight] = factors_of(loss, *allocation.factors[weight])
+        pairs[weight] = factorizer(loss, *allocation.factors[weight])(loss.weights)
     _factor_plan(subject, allocation).apply(student)
     for weight, pair in pairs.items():
         module: Any = student.get_submodule(subject.graph.layers[weight].name)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from xnas.graph.geometry import Geometry, layer_calls
+from xnas.graph.geometry import LAYER_OPS, Geometry, layer_calls
 from xnas.graph.tape import Op, Slot, Tape
 
 _LEAVE_VALUES = ("dropout", "feature_dropout", "contiguous", "clone", "alias")
+_ACTIVATIONS = ("relu", "relu6", "hardtanh", "leaky_relu", "gelu", "silu", "hardswish", "mish", "elu")
 
 
 @dataclass
@@ -19,15 +20,16 @@ class Sink:
     """The tensor that can take up a constant offset, and its sign: the bias, or the mean of a BatchNorm."""
     shortcut: Slot | None = None
     """The tensor to which the output is added, if it is ready when the layer runs."""
+    activation: int | None = None
+    """The position of the activation that comes next, or right after the addition."""
     channel_dim: int = 0
-    """Of the shortcut."""
+    """In the shortcut and in the activation's input."""
     scalings: list[Op] = field(default_factory=list)
     """The operations that scale each channel on the way there."""
-    rectified: bool = False
 
-    def gain(self, tape: Tape) -> Tensor | float:
-        """The product of those scalings."""
-        gain: Tensor | float = 1.0
+    def gain(self, tape: Tape, rows: Tensor) -> Tensor:
+        """The product of those scalings, for each column of `rows`."""
+        gain = torch.ones_like(rows[0])
         for op in self.scalings:
             if op.name == "mul":
                 gain = (
@@ -77,25 +79,29 @@ def _follow(tape: Tape, calls: list[int]) -> Sink:
         elif op.name == "permute":
             order = [order[axis] for axis in op.argument("dims")]
         elif op.name not in _LEAVE_VALUES:
-            ready = (
-                len(others) == 1
-                and others[0] not in tape.constants
-                and tape.producers.get(others[0], -1) < calls[0]
-            )
-            rows_in_order = [axis for axis in order if axis != dim] == [
-                axis for axis in range(rank) if axis != dim
-            ]
-            if (
-                op.name == "add"
-                and ready
-                and rows_in_order
-                and tape.shapes[others[0]] == tape.shapes[slot]
-                and not op.kwargs
-            ):
-                sink.shortcut, sink.channel_dim = others[0], order.index(dim)
+            if [axis for axis in order if axis != dim] == [axis for axis in range(rank) if axis != dim]:
+                sink.channel_dim = order.index(dim)
+                _note_ending(tape, calls[0], slot, sink)
             break
         slot = op.outputs[0]
     return sink
+
+
+def _note_ending(tape: Tape, call: int, slot: Slot, sink: Sink) -> None:
+    position = tape.users[slot][0]
+    op = tape.ops[position]
+    others = [other for other in op.inputs if other != slot]
+    if op.name == "add" and len(others) == 1 and not op.kwargs:
+        ready = others[0] not in tape.constants and tape.producers.get(others[0], -1) < call
+        if not ready or tape.shapes[others[0]] != tape.shapes[slot]:
+            return
+        sink.shortcut, users = others[0], tape.users[op.outputs[0]]
+        if len(users) != 1 or users[0] == len(tape.ops):
+            return
+        position = users[0]
+    no_layer_between = all(between.name not in LAYER_OPS for between in tape.ops[call + 1 : position])
+    if tape.ops[position].name in _ACTIVATIONS and no_layer_between:
+        sink.activation = position
 
 
 def _scales_channels(tape: Tape, slot: Slot, dim: int, channels: int) -> bool:

@@ -16,7 +16,7 @@ from xnas.graph.trace import Step
 @rule(
     "permute transpose t numpy_T mT movedim moveaxis swapaxes swapdims squeeze unsqueeze flatten expand "
     "expand_as view_as reshape_as broadcast_to repeat tile repeat_interleave select unbind cat concat "
-    "concatenate stack roll flip unfold pixel_shuffle pixel_unshuffle channel_shuffle index index_select"
+    "concatenate stack roll flip unfold pixel_shuffle pixel_unshuffle index index_select"
 )
 def move(step: Step) -> list[Tensor]:
     moved = list(leaves(step.op.args[0], Slot))
@@ -29,6 +29,12 @@ def move(step: Step) -> list[Tensor]:
 
     args, kwargs = substitute((step.op.args, step.op.kwargs), Slot, stand_in)
     return [compact(result) for result in leaves(getattr(torch.ops.aten, step.op.name)(*args, **kwargs))]
+
+
+@rule("channel_shuffle")
+def shuffle(step: Step) -> list[Tensor]:
+    step.merge(step.channels(step.input, 1).reshape(step["groups"], -1), [0])
+    return move(step)
 
 
 @rule("view reshape _unsafe_view unflatten")
@@ -57,6 +63,8 @@ def split(step: Step) -> Any:
         step.tie(piece, alike[piece.shape[dim]][0])
         if step["chunks"] is None:
             step.sized(piece, dim)
+    # The sizes may be worked out from the total.
+    step.sized(labels, dim, inferred=step["chunks"] is not None)
     return list(pieces)
 
 

@@ -1,0 +1,111 @@
+import json
+import runpy
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from xnas.cli import main
+
+# Tells red, green and blue images apart, with each channel repeated so that there is something to remove.
+CODE = """
+import torch
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Conv2d(3, 24, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(24, 3))
+"""
+OWN = "net.py:build --weights net.pt"
+
+
+@pytest.fixture
+def xnas(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(CODE)
+    (tmp_path / "classes.txt").write_text("red\n[bold]green\nblue\n")
+    copies = torch.eye(3).repeat(8, 1)
+    weights = {
+        "0.weight": copies[..., None, None],
+        "0.bias": torch.full((24,), 3.0),
+        "4.weight": copies.T,
+        "4.bias": torch.zeros(3),
+    }
+    assert runpy.run_path("net.py")["build"]().load_state_dict(weights)
+    torch.save({"state_dict": {f"module.{key}": value for key, value in weights.items()}}, "net.pt")
+    noise = np.random.default_rng(0).integers(0, 90, (2, 20, 8, 8, 3), dtype=np.uint8)
+    for name, colour, images in zip(("red", "blue"), (0, 2), noise, strict=True):
+        (tmp_path / "images" / name).mkdir(parents=True)
+        images[..., colour] += 160
+        for index, pixels in enumerate(images):
+            Image.fromarray(pixels).save(f"images/{name}/{index}.png")
+
+    def run(command, fails=False):
+        monkeypatch.setattr(sys, "argv", ["xnas", *command.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        printed = capsys.readouterr()
+        assert bool(stop.value.code) == fails, printed.err
+        return printed.err if fails else json.loads(printed.out) if "--json" in command else printed.out
+
+    return run
+
+
+def test_the_whole_job_on_the_users_own_model(xnas, tmp_path):
+    table = xnas(f"shrink {OWN} --data images --classes classes.txt --macs 0.5 -o small.safetensors")
+    assert all(row in table for row in ("MACs", "Parameters", "Latency", "Agreement"))
+    small = "small.safetensors --model net.py:build"
+    assert xnas(f"evaluate {small} --data images --json")["top1"] == 100
+    assert xnas(f"predict {small} images/blue/0.png --json")["predictions"][0]["class"] == "blue"
+    assert "[bold]green" in xnas(f"predict {small} images/blue/0.png --top 3")
+    assert xnas(f"export {small} -o small.onnx --json")["input_size"] == [3, 8, 8]
+    assert (tmp_path / "small.onnx").exists()
+    layers = xnas(f"inspect {OWN} --data images --json")["layers"]
+    assert layers[0]["label_di"] > 0.9
+
+
+def test_a_fine_tuned_timm_model_needs_only_its_weights(xnas):
+    torch.save(timm.create_model("test_resnet", num_classes=2).state_dict(), "tuned.pt")
+    report = xnas(
+        "shrink timm/test_resnet --weights tuned.pt --size 32 --data images --params 0.5 -o small.st --json"
+    )
+    assert report["after"]["params"] <= 0.5 * report["before"]["params"]
+    assert xnas("evaluate small.st --data images --json")["images"] == 40
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"evaluate {OWN} --data images", "ambiguous"),
+        (f"evaluate {OWN} --data empty", "holds no images"),
+        (f"evaluate {OWN} --data broken --classes classes.txt", "bad.jpg cannot be read"),
+        (f"evaluate {OWN} --data images --size big", "`--size` takes"),
+        ("evaluate timm/resnet51 --data images", "Did you mean"),
+        ("evaluate timm/test_resnet --weights net.pt --data images", "unexpected (0.bias"),
+        ("evaluate net.py:build --weights classes.txt --data images", "classes.txt"),
+        ("evaluate net.py:missing --data images", "missing"),
+        ("evaluate net.pt --data images", "not a safetensors file"),
+        (f"shrink {OWN} --data images --macs 0.0001 -o small.st", "smallest that can be reached"),
+        (f"shrink {OWN} --data images --macs 0.5 -o nowhere/small.st", "Cannot write"),
+        (f"shrink {OWN} --data images --macs 0.5 -o net.pt", "original weights"),
+    ],
+)
+def test_mistakes_get_a_message(xnas, tmp_path, command, message):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "broken/red").mkdir(parents=True)
+    (tmp_path / "broken/red/bad.jpg").write_bytes(b"not an image")
+    assert message in xnas(command, fails=True)
+
+
+def test_the_demo(xnas):
+    report = xnas("demo --json")
+    assert report["after"]["macs"] < 0.5 * report["before"]["macs"]
+    assert all(model["top1"] > 95 for model in report["models"].values())
+
+
+def test_help_does_not_import_pytorch():
+    code = "import sys; from xnas.cli import app; app(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
