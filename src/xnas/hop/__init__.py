@@ -1,0 +1,1 @@
+"""PixelHop++: image classifiers that are fitted hop by hop, without back-propagation."""

@@ -1,0 +1,100 @@
+"""The closed forms inside the classifier, each against an independent computation."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.metrics import log_loss, mutual_info_score
+
+from xnas.hop import discriminant, head
+from xnas.hop.calibration import calibrate
+from xnas.hop.images import Images
+from xnas.hop.network import Hop, Layout
+from xnas.hop.paper import cross_entropy, lag_targets
+from xnas.hop.training_set import TrainingSet
+from xnas.hop.tree import grow_tree
+from xnas.report.progress import Progress
+
+
+def training_set(images, labels):
+    return TrainingSet(Images(images), labels, np.random.RandomState(0), Progress(False))
+
+
+@pytest.fixture(scope="module")
+def start(digits):
+    data = training_set(digits[0], digits[2])
+    stack = grow_tree(data.images, data.rows, [Layout(3, 1, (1, 1), (2, 2))], [6]).stack
+    model = head.LeastSquares.fit(stack, data, data.rows, 30)
+    return data, model, model.features(data.images.read(slice(None))).double().numpy()
+
+
+def test_least_squares_is_ridge_regression(start):
+    data, model, features = start
+    oracle = Ridge(model.ridge * len(features)).fit(features, np.eye(10)[data.labels])
+    assert features.shape[1] == 30
+    np.testing.assert_allclose(
+        model.scores(data.images.read(slice(None))), oracle.predict(features), atol=1e-4
+    )
+
+
+def test_the_descent_nears_the_optimum_of_logistic_regression(start):
+    data, model, features = start
+    penalty = 0.04 * model.ridge
+
+    def objective(weights, intercept):
+        probabilities = softmax(features @ weights + intercept, 1)
+        return log_loss(data.labels, probabilities) + penalty / 2 * np.square(weights).sum()
+
+    oracle = LogisticRegression(C=1 / (penalty * len(features)), max_iter=500).fit(features, data.labels)
+    least = objective(oracle.coef_.T, oracle.intercept_)
+    [(weights, intercept)] = head._descend(model, 4.0, (0.04,), data, data.rows, mirror=False)
+    before = objective(4 * model.weights.numpy(), 4 * model.priors.numpy())
+    assert objective(weights.numpy(), intercept.numpy()) - least < 0.05 * (before - least)
+
+
+def test_rectified_features_are_roots_of_the_mean_positive_and_negative_parts():
+    hop, maps = Hop((2, 7, 9), 3, Layout(3, 0, (1, 1), (2, 3))), torch.randn(4, 2, 7, 9)
+    hop.weight.normal_()
+    responses = torch.nn.functional.conv2d(maps, hop.weight)
+    parts = torch.stack([responses.relu(), (-responses).relu()], 1)
+    means = torch.einsum("nskhw,ih,jw->nsijk", parts, hop.row_windows, hop.column_windows)
+    torch.testing.assert_close(hop(maps)[0], (2 * means.flatten(1) + 1e-3).sqrt(), atol=1e-4, rtol=1e-4)
+
+
+def test_the_discriminant_directions_recover_planted_ones():
+    planted = torch.linalg.qr(torch.randn(12, 3)).Q.T
+    noise = 0.02 * torch.randn(8, 12, 12)
+    contrasts = torch.einsum("mk,ki,kj->mij", torch.randn(8, 3), planted, planted) + noise + noise.mT
+    found = discriminant._best_directions(contrasts, 3)
+    assert ((found @ planted.T).abs().amax(0) > 0.98).all()
+
+
+def test_cross_entropy_is_the_entropy_less_the_mutual_information():
+    labels = torch.randint(3, (200,))
+    bins = (torch.randint(14, (200, 300)) + labels[:, None] * torch.randint(2, (300,))).byte()
+    expected = [
+        mutual_info_score(labels, labels) - mutual_info_score(labels, bins[:, at]) for at in (0, 7, 299)
+    ]
+    np.testing.assert_allclose(cross_entropy(bins, labels, 3)[[0, 7, 299]], expected, rtol=1e-4)
+
+
+def test_lag_targets_are_soft_within_the_own_class_only():
+    centres = torch.tensor([[[1.0], [-1.1]], [[5.0], [0.0]]])
+    targets = lag_targets(torch.tensor([[0.0], [5.0]]), torch.tensor([0, 1]), centres)
+    np.testing.assert_allclose(targets, [[*softmax([-10, -11]), 0, 0], [0, 0, 1, 0]], atol=1e-6)
+
+
+def test_calibration_finds_the_true_temperature_and_doubts_a_few_right_answers():
+    scores = 2 * torch.randn(5000, 4)
+    labels = torch.multinomial(scores.softmax(1), 1).flatten()
+    assert calibrate(scores / 7, labels)[0] == pytest.approx(7, rel=0.05)
+    factor, _ = calibrate(torch.eye(2), torch.arange(2))
+    assert 0.6 < float((factor * torch.eye(2)).softmax(1).max()) < 0.9
+
+
+def test_the_split_holds_out_a_share_of_each_class_but_never_all_of_it():
+    labels = np.repeat([0, 1, 2], [50, 2, 1])
+    data = training_set(np.zeros((53, 3, 3)), labels)
+    assert sorted([*data.fitted, *data.held_out]) == list(range(53))
+    assert np.bincount(labels[data.held_out], minlength=3).tolist() == [10, 1, 0]
