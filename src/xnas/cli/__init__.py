@@ -7,6 +7,7 @@ import typer
 from xnas.cli.demo import demo
 from xnas.cli.evaluate import evaluate, predict
 from xnas.cli.export import export
+from xnas.cli.hop import hop
 from xnas.cli.output import warn
 from xnas.cli.shrink import inspect, shrink
 from xnas.errors import XnasError
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, shrink, inspect, evaluate, predict, export):
+for command in (demo, shrink, inspect, hop, evaluate, predict, export):
     app.command()(command)
 
 

@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _EPOCHS, _BATCH = 6, 32
+_PIXELHOP_PARAMS = 5000
 
 
 def demo(
     output: Annotated[Path | None, Option("--output", "-o", help="Keep the exported ONNX file here.")] = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Train a small CNN on scikit-learn's digits, shrink it and export it."""
+    """Train a small CNN on scikit-learn's digits, shrink it and export it; then fit PixelHop++ beside it."""
     import torch
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
@@ -45,8 +46,10 @@ def demo(
         xnas.export(result.model, images[:1], output or Path(folder, "digits.onnx"))
     add_latency(result, model, test_images)
 
+    pixelhop = xnas.PixelHopClassifier(_PIXELHOP_PARAMS).fit(images[:, 0], labels).module_
+
     rows, view = {}, table("Model", "Parameters", "Test accuracy")
-    for name, network in (("CNN", model), ("CNN, shrunk", result.model)):
+    for name, network in (("CNN", model), ("CNN, shrunk", result.model), ("PixelHop++", pixelhop)):
         with torch.no_grad():
             accuracy = 100 * float((network(test_images).argmax(1) == test_labels).double().mean())
         rows[name] = {

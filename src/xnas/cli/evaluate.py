@@ -14,7 +14,9 @@ from xnas.report.text import literal
 
 def evaluate(
     model: options.Model,
-    data: Annotated[Path, Option(help="A folder with one folder of images for each class.")],
+    data: Annotated[
+        Path, Option(help="A folder of class folders, or the test split of an .npz file or of IDX files.")
+    ],
     classes: options.Classes = None,
     weights: options.Weights = None,
     architecture: options.Architecture = None,
@@ -28,9 +30,11 @@ def evaluate(
     import torch
 
     from xnas.cli.opened import Opened
+    from xnas.io.arrays import ArrayImages, holds_arrays, outputs_of, read_test_arrays
     from xnas.io.images import find_images
 
-    images = find_images(data)
+    arrays = read_test_arrays(data) if holds_arrays(data) else None
+    images = [] if arrays else find_images(data)
     opened = Opened(
         model,
         images,
@@ -42,8 +46,13 @@ def evaluate(
         std=std,
         device=device,
     )
-    labels = torch.tensor(opened.labels(data, images))
-    batches = opened.all_scores(opened.dataset(images), "Evaluating")
+    if arrays:
+        batches = opened.all_scores(ArrayImages(arrays.images, opened.preprocessing), "Evaluating")
+        outputs = opened.scores(opened.example()).shape[1]
+        labels = torch.tensor(outputs_of(arrays.labels, opened.classes, outputs))
+    else:
+        labels = torch.tensor(opened.labels(data, images))
+        batches = opened.all_scores(opened.dataset(images), "Evaluating")
     best = torch.cat([scores.topk(min(5, scores.shape[1])).indices for scores in batches])
     hits = (best == labels.unsqueeze(1)).double()
     result = {

@@ -1,0 +1,171 @@
+"""`xnas hop`."""
+
+from __future__ import annotations
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import xnas
+from xnas.cli import options
+from xnas.cli.output import show, warn
+from xnas.errors import DataError, XnasError
+from xnas.io.files import check_writable, write_atomically
+from xnas.report.progress import Progress
+from xnas.report.terminal import table
+
+if TYPE_CHECKING:
+    from xnas.hop.classifier import PixelHopClassifier
+    from xnas.io.arrays import Labelled
+
+_PAPER_PANEL = "The paper's method"
+_LARGEST_NATIVE_SIDE, _USUAL_SIDE = 128, 64
+
+
+class Method(StrEnum):
+    default = "default"
+    paper = "paper"
+
+
+def hop(
+    data: Annotated[
+        Path, Argument(metavar="DATA", help="Class folders, an .npz file, or IDX files or their folder.")
+    ],
+    output: Annotated[Path | None, Option("--output", "-o", help="The model file to write.")] = None,
+    max_params: Annotated[int | None, Option(min=1, help="The most floats that the model may store.")] = None,
+    test: Annotated[Path | None, Option(help="Data to measure on, if DATA has no test split.")] = None,
+    size: Annotated[str | None, Option(help="Resize image files to this, as 64 or HEIGHTxWIDTH.")] = None,
+    pictures: Annotated[Path | None, Option(help="A folder for pictures that explain the model.")] = None,
+    method: Annotated[Method, Option(help="`paper` is the pipeline of Chen et al.")] = Method.default,
+    threshold: Annotated[float, Option(help="The energy threshold T.", rich_help_panel=_PAPER_PANEL)] = 1e-4,
+    n_selected: Annotated[
+        int | None, Option(min=1, help="N_S, the most features of each hop.", rich_help_panel=_PAPER_PANEL)
+    ] = None,
+    device: options.Device = None,
+    seed: options.Seed = 0,
+    as_json: options.AsJson = False,
+) -> None:
+    """Fit a small PixelHop++ image classifier, without back-propagation."""
+    if output:
+        check_writable(output)
+        if output.resolve() in {source.resolve() for source in (data, test) if source}:
+            raise XnasError(f"{output} is the data itself. Write the model to another file.")
+    if pictures:
+        _make_folder(pictures)
+    import torch
+
+    training = _read_training(data, size)
+    testing = _read_testing(data, test, training)
+    classifier = xnas.PixelHopClassifier(
+        max_params,
+        method=method.value,
+        threshold=threshold,
+        n_selected=n_selected,
+        device=device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        random_state=seed % 2**32,
+        verbose=True,
+    )
+    start = time.perf_counter()
+    classifier.fit(*training)
+    result: dict[str, Any] = {
+        "images": len(training.labels),
+        "classes": [str(name) for name in classifier.classes_],
+        "params": classifier.n_parameters_,
+        "seconds": time.perf_counter() - start,
+        "top1": None,
+        "output": output and str(output),
+    }
+    if output:
+        xnas.save(classifier, output)
+        warn(f"Wrote {output}")
+    if testing:
+        # Folders name their classes in text, and arrays often in numbers.
+        hits = classifier.predict(testing.images).astype(str) == testing.labels.astype(str)
+        result["top1"] = 100 * float(hits.mean())
+    view = table("Images", "Classes", "Parameters", "Fit time", "Test accuracy")
+    view.add_row(
+        *(f"{count:,}" for count in (result["images"], len(result["classes"]), result["params"])),
+        f"{result['seconds']:.1f} s",
+        f"{result['top1']:.2f}%" if testing else "no test data",
+    )
+    if pictures:
+        _draw(classifier, training, testing, pictures)
+    show(result, view, as_json)
+
+
+def _read_training(data: Path, size: str | None) -> Labelled:
+    from xnas.io.arrays import holds_arrays, read_arrays, read_folders, split_folder
+    from xnas.io.card import Preprocessing
+
+    if not holds_arrays(data):
+        root = split_folder(data, "train") or data
+        return read_folders(root, Preprocessing(_input_size(root, size), crop_mode="squash"), Progress())
+    if size:
+        raise DataError("`--size` resizes image files, and arrays keep their size. Leave it out.")
+    if (found := read_arrays(data, "train")) is None:
+        raise DataError(f"{data} holds only a test split. Give data with a training split.")
+    return found
+
+
+def _read_testing(data: Path, test: Path | None, training: Labelled) -> Labelled | None:
+    from xnas.io.arrays import holds_arrays, read_arrays, read_folders, read_test_arrays, split_folder
+    from xnas.io.card import Preprocessing
+
+    if holds_arrays(test or data):
+        return read_test_arrays(test) if test else read_arrays(data, "test")
+    root = split_folder(test or data, "test") or test
+    height, width, channels = (*training.images.shape[1:], 1)[:3]
+    preprocessing = Preprocessing((channels, height, width), crop_mode="squash")
+    return read_folders(root, preprocessing, Progress()) if root else None
+
+
+def _input_size(root: Path, size: str | None) -> tuple[int, ...]:
+    """Small images of one size keep it, and grey ones stay grey."""
+    from PIL import Image
+
+    from xnas.io.images import find_images, opened
+
+    paths = find_images(root)
+    sizes, channels = set(), 1
+    for path in paths[:: max(1, len(paths) // 256)]:
+        with opened(path) as image:
+            sizes.add((image.height, image.width))
+            channels = channels if Image.getmodebase(image.mode) == "L" else 3
+    if size:
+        sides = size.lower().split("x")
+        if not all(side.isdecimal() for side in sides):
+            raise DataError(f"`--size` takes 64 or 48x64, not {size!r}.")
+        return (channels, *map(int, sides * 2 if len(sides) == 1 else sides))
+    if len(sizes) == 1 and max(shared := sizes.pop()) <= _LARGEST_NATIVE_SIDE:
+        return (channels, *shared)
+    warn(f"Resizing the images to {_USUAL_SIDE}×{_USUAL_SIDE}; `--size` changes that.")
+    return (channels, _USUAL_SIDE, _USUAL_SIDE)
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise XnasError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from error
+    check_writable(folder / "tree.png")
+
+
+def _draw(classifier: PixelHopClassifier, training: Labelled, testing: Labelled | None, folder: Path) -> None:
+    from io import BytesIO
+
+    from xnas.hop import pictures
+
+    figures = {
+        "tree": pictures.energy_tree(classifier),
+        "kernels": pictures.kernels(classifier),
+        "decision": pictures.decision(classifier, (testing or training).images[0]),
+    }
+    if testing and testing.labels.dtype.kind == training.labels.dtype.kind:
+        figures["size"] = pictures.accuracy_against_size(classifier, training, testing)
+    for name, figure in figures.items():
+        figure.savefig(content := BytesIO(), format="png")
+        write_atomically(folder / f"{name}.png", content.getvalue())
+    warn(f"Wrote {', '.join(f'{name}.png' for name in figures)} in {folder}")
