@@ -23,11 +23,6 @@ Array = NDArray[np.float64]
 Cost = Array
 """MACs and parameters."""
 
-SPATIAL = 1.0
-FACTOR = 1.0
-STREAM = 1.0
-OVERHEAD = 0.0
-
 
 @dataclass
 class Allocation:
@@ -95,7 +90,7 @@ class _Forms:
             for rank in sizes(len(curve) - 1):
                 self.factors.append((kind, rank))
                 terms.append((nothing, first * rank, second * rank))
-                losses.append(float(curve[rank]) * FACTOR * (SPATIAL if kind == "spatial" else 1))
+                losses.append(float(curve[rank]))
         self.terms, self.losses = np.array(terms), np.array(losses)
 
 
@@ -116,10 +111,7 @@ class _Walk:
         self.widths = np.array([(len(layer.inputs), len(layer.outputs)) for layer in self.layers], float)
         self.choices = [len(group.units) for group in self.groups] + [0] * len(self.layers)
         self.counts = [np.array(sizes(len(group.units), group.width), int) for group in self.groups]
-        self.losses = [
-            curves.removals[group].losses.numpy()[::-1] * (STREAM if len(group.consumers) > 1 else 1)
-            for group in self.groups
-        ]
+        self.losses = [curves.removals[group].losses.numpy()[::-1] for group in self.groups]
 
         marker = torch.full((graph.unit_count,), len(self.groups))
         for index, group in enumerate(self.groups):

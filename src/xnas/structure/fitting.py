@@ -11,15 +11,24 @@ from torch import Tensor
 from xnas.graph.factorized import Kind, product
 from xnas.graph.geometry import Geometry
 from xnas.structure.calibration import patches
-from xnas.structure.factoring import Quadratic, factorizer, join_weight, split_weight
-from xnas.structure.scoring import ridge
+from xnas.structure.factoring import factoring
+from xnas.structure.quadratic import Quadratic, join_weight, ridge, split_weight
 from xnas.subspace.moments import Moments
 
 # Products of fewer rows than this leave the processor waiting for memory.
-_CHUNK_ROWS = 1500
-ITERS = 0
+_CHUNK_ROWS = 1200
+ITERS = 2
 STEP = 1.5
 RIDGE_SCALE = 1.0
+
+
+@dataclass
+class Activation:
+    function: Callable[[Tensor], Tensor]
+    gain: Tensor
+    """How far each channel's drive moves when the layer's output moves by one."""
+    drive: Tensor
+    """What the function gets from the chosen rows in the dense model."""
 
 
 @dataclass
@@ -34,15 +43,7 @@ class Observation:
     weights: Tensor
     target: Tensor
     """What the weights should make of the chosen rows, before the bias."""
-    drive: Tensor | None = None
-    """What the activation that follows gets from those rows in the dense model."""
-
-
-@dataclass
-class Activation:
-    function: Callable[[Tensor], Tensor]
-    gain: Tensor
-    """How far each channel's drive moves when the layer's output moves by one."""
+    activation: Activation | None = None
 
 
 @dataclass
@@ -59,100 +60,102 @@ def reciprocal(gain: Tensor) -> Tensor:
 
 
 class LayerFit:
-    """Ridge regression towards the old weights, under a rank limit if `factor` gives one."""
+    """Ridge regression towards the old weights. `limit` is the kind, the rank and S of a factorisation."""
 
     def __init__(
         self,
         observations: list[Observation],
         weight: Tensor,
         intercept: bool,
-        factor: tuple[Kind, int, Tensor] | None,
+        limit: tuple[Kind, int, Tensor] | None,
     ) -> None:
-        self.observations, self.intercept, self.factor = observations, intercept, factor
+        self.observations, self.intercept, self.limit = observations, intercept, limit
         self.geometry = observations[0].geometry
         self.old, self.parts = split_weight(self.geometry, weight)
+        self.matrices = list(self.old)
+        self.grams: list[Tensor] = []
+        self.roots: list[Tensor] = []
+        self.means: list[Tensor] = []
 
-    def solve(self, activation: Activation | None) -> Fitted:
-        matrices, grams, roots, means = list(self.old), [], [], []
-        for index, part in enumerate(self.parts):
-            moments = Moments()
-            for chunk in self._chunks():
-                target = self._grouped(torch.cat([seen.target for seen in chunk]))
-                for other in set(range(len(self.parts))) - {index}:
-                    target -= self._read(chunk, self.parts[other]) @ matrices[other]
-                moments.update(self._read(chunk, part), target, torch.cat([seen.weights for seen in chunk]))
-            gram, cross = (each(self.intercept).div_(moments.count) for each in (moments.xx, moments.xy))
-            pull = RIDGE_SCALE * ridge(gram, moments.count).unsqueeze(-1)
-            gram.diagonal(dim1=-2, dim2=-1).add_(pull.squeeze(-1))
-            grams.append(gram)
-            roots.append(torch.linalg.cholesky(gram))
-            means.append(moments.mean_x.unsqueeze(-2))
-            matrices[index] = torch.cholesky_solve(cross + pull * self.old[index], roots[-1])
-        mean_output = moments.mean_y.unsqueeze(-2) + sum(map(torch.matmul, means[:-1], matrices[:-1]))
-        count = moments.count
-        del moments
-        limit = None
-        if self.factor is not None:
-            kind, rank, sensitivity = self.factor
-            limit = factorizer(
-                Quadratic.of(self.geometry, join_weight(self.geometry, matrices), grams, sensitivity, roots),
-                kind,
-                rank,
+    def solve(self) -> Fitted:
+        for index in range(len(self.parts)):
+            self._regress(index)
+        if self.limit is not None:
+            kind, _, sensitivity = self.limit
+            weight = join_weight(self.geometry, self.matrices)
+            self.factoring = factoring(
+                Quadratic.of(self.geometry, weight, self.grams, sensitivity, self.roots), kind
             )
+        fitted = self._within_limit(None)
+        if len(self.parts) == 1 and all(seen.activation for seen in self.observations):
+            for _ in range(ITERS):
+                self._step_through_activation(fitted)
+                fitted = self._within_limit(self.matrices)
+        elif self.limit is not None and kind == "spatial":
+            fitted = self._within_limit(None)
+        return fitted
 
-        def fitted() -> tuple[Fitted, list[Tensor]]:
-            factors = limit and limit(matrices)
-            weight = (
-                product(*factors, kind, self.geometry.transposed)
-                if factors
-                else join_weight(self.geometry, matrices)
-            )
-            limited = split_weight(self.geometry, weight)[0]
-            offset = mean_output - sum(map(torch.matmul, means, limited))
-            return Fitted(weight, offset.flatten() * self.intercept, factors), limited
-
-        result, limited = fitted()
-        for _ in range(ITERS if activation is not None and len(self.parts) == 1 else 0):
-            cross, mean = self._pull_of_activation(limited[0], result.offset, activation, count)
-            if self.intercept:
-                cross -= means[0].mT * mean
-                mean_output = mean_output + mean
-            matrices[0] = limited[0] + torch.cholesky_solve(
-                cross + pull * (self.old[0] - limited[0]), roots[0]
-            )
-            result, limited = fitted()
-        return result
-
-    def _pull_of_activation(
-        self, matrix: Tensor, offset: Tensor, activation: Activation, count: float
-    ) -> tuple[Tensor, Tensor]:
-        """The mean products with the input, and the mean, of the error that is left after the activation.
-
-        Regressing that error (the GLM-tron step) stops the fit from spending itself on values that a ReLU
-        throws away.
-        """
-        cross, mean = torch.zeros_like(matrix), torch.zeros_like(matrix[..., :1, :])
+    def _regress(self, index: int) -> None:
+        """Fit one part of the input to what the other parts leave unexplained."""
+        moments = Moments()
         for chunk in self._chunks():
-            x = self._read(chunk, self.parts[0])
-            target, drive, weights = (
-                torch.cat([getattr(seen, name) for seen in chunk]) for name in ("target", "drive", "weights")
-            )
-            output = (x @ matrix).movedim(-2, 0).flatten(1)
-            actual = output.add_(offset).sub_(target).mul_(activation.gain).add_(drive)
-            error = activation.function(drive.float()).sub_(activation.function(actual))
-            error = self._grouped(
-                error.mul_(STEP * reciprocal(activation.gain)).mul_(weights.unsqueeze(1) / count)
-            )
+            target = self._grouped(torch.cat([seen.target for seen in chunk]))
+            for other in set(range(len(self.parts))) - {index}:
+                target -= self._read(chunk, other) @ self.matrices[other]
+            moments.update(self._read(chunk, index), target, torch.cat([seen.weights for seen in chunk]))
+        gram, cross = (products(self.intercept).div_(moments.count) for products in (moments.xx, moments.xy))
+        self.pull, self.count = RIDGE_SCALE * ridge(gram, moments).unsqueeze(-1), moments.count
+        gram.diagonal(dim1=-2, dim2=-1).add_(self.pull.squeeze(-1))
+        self.mean_output = moments.mean_y.unsqueeze(-2) + sum(
+            mean @ matrix for mean, matrix in zip(self.means, self.matrices, strict=False)
+        )
+        self.means.append(moments.mean_x.unsqueeze(-2))
+        self.grams.append(gram)
+        self.roots.append(torch.linalg.cholesky(gram))
+        self.matrices[index] = torch.cholesky_solve(cross + self.pull * self.old[index], self.roots[-1])
+
+    def _within_limit(self, moved: list[Tensor] | None) -> Fitted:
+        factors, weight = None, join_weight(self.geometry, self.matrices)
+        if self.limit is not None:
+            factors = self.factoring.factors(self.limit[1], moved)
+            weight = product(*factors, self.limit[0], self.geometry.transposed)
+        offset = self.mean_output - sum(map(torch.matmul, self.means, split_weight(self.geometry, weight)[0]))
+        return Fitted(weight, offset.flatten() * self.intercept, factors)
+
+    def _step_through_activation(self, fitted: Fitted) -> None:
+        """Regress the error that is left after the activation (a GLM-tron step), with the same Cholesky factor.
+
+        This stops the fit from spending itself on values that a ReLU throws away.
+        """
+        [matrix], _ = split_weight(self.geometry, fitted.weight)
+        cross, mean = torch.zeros_like(matrix), torch.zeros_like(self.mean_output)
+        for chunk in self._chunks():
+            activations = [seen.activation for seen in chunk if seen.activation]
+            function, gain = activations[0].function, activations[0].gain
+            x, drive = self._read(chunk, 0), torch.cat([activation.drive for activation in activations])
+            miss = (x @ matrix).movedim(-2, 0).flatten(1).sub_(torch.cat([seen.target for seen in chunk]))
+            actual = function(torch.addcmul(drive, miss.add_(fitted.offset), gain))
+            weights = torch.cat([seen.weights for seen in chunk]).unsqueeze(1)
+            error = self._grouped(function(drive).sub_(actual).mul_(weights))
             cross += x.mT @ error
             mean += error.sum(-2, keepdim=True)
-        return cross, mean
+        scale = self._grouped(STEP / self.count * reciprocal(gain).unsqueeze(0))
+        cross, mean = cross * scale, mean * scale
+        if self.intercept:
+            cross -= self.means[0].mT * mean
+            self.mean_output = self.mean_output + mean
+        self.matrices = [
+            matrix + torch.cholesky_solve(cross + self.pull * (self.old[0] - matrix), self.roots[0])
+        ]
 
     def _chunks(self) -> Iterator[list[Observation]]:
         size = -(-_CHUNK_ROWS // len(self.observations[0].rows))
         return (self.observations[start : start + size] for start in range(0, len(self.observations), size))
 
-    def _read(self, chunk: list[Observation], part: slice) -> Tensor:
-        return torch.cat([patches(seen.geometry, seen.x, part, seen.shape, seen.rows) for seen in chunk], -2)
+    def _read(self, chunk: list[Observation], part: int) -> Tensor:
+        return torch.cat(
+            [patches(seen.geometry, seen.x, self.parts[part], seen.shape, seen.rows) for seen in chunk], -2
+        )
 
     def _grouped(self, rows: Tensor) -> Tensor:
         return self.geometry.grouped(rows).squeeze(0)

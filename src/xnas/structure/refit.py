@@ -24,7 +24,7 @@ from xnas.io.samples import Batch, first
 from xnas.report.progress import Progress
 from xnas.structure.calibration import Statistics, choose_rows
 from xnas.structure.fitting import Activation, LayerFit, Observation, reciprocal
-from xnas.structure.scoring import sensitivity
+from xnas.structure.quadratic import sensitivity
 from xnas.structure.sinks import Sink, find_sinks
 from xnas.structure.subject import Subject
 
@@ -63,7 +63,6 @@ class Refit:
         seed: int,
     ) -> None:
         self.subject, self.stays, self.statistics, self.batches = subject, stays, statistics, batches
-        self._activation: Activation | None = None
         self.players = subject.player(subject.dense), subject.player(student)
         self.copies = [named_tensors(model) for model in (student, self.players[1].model)]
         self.queue = deque(batches)
@@ -137,18 +136,19 @@ class Refit:
             rows, weights = self._choose(layer, y, size, samples)
             target = geometry.rows(y)[rows].index_select(1, outputs) - bias
             sinks = [self._timeline(run.tape).sinks[layer.weight] for run in (teacher, student)]
+            gain = sinks[1].gain(student.tape, target)
             seen = Observation(geometry, student[op.inputs[0]], y.shape, rows, weights, target)
             if sinks[0].shortcut and sinks[1].shortcut:
                 # The last layer of a residual branch also makes up for the error that arrives on the shortcut.
                 ideal = _rows(teacher[sinks[0].shortcut], sinks[0])[rows].index_select(1, outputs)
                 actual = _rows(student[sinks[1].shortcut], sinks[1])[rows]
-                target += (ideal - actual) * reciprocal(sinks[1].gain(student.tape, target))
+                target += (ideal - actual) * reciprocal(gain)
             if sinks[0].activation is not None and sinks[1].activation is not None:
                 teacher.advance(sinks[0].activation)
                 drive = teacher[teacher.tape.ops[teacher.position].inputs[0]]
-                seen.drive = _rows(drive, sinks[0])[rows].index_select(1, outputs)
-                self._activation = Activation(
-                    _function(student.tape.ops[sinks[1].activation]), sinks[1].gain(student.tape, target)
+                function = _function(student.tape.ops[sinks[1].activation])
+                seen.activation = Activation(
+                    function, gain, _rows(drive, sinks[0])[rows].index_select(1, outputs)
                 )
             yield seen
 
@@ -196,8 +196,7 @@ class Refit:
         if intercept and intercept[0].rpartition(".")[0] in self.subject.keep:
             intercept = None
         limit = factor and (*factor, sensitivity(self.statistics[layer.weight])[kept][:, kept])
-        activation = self._activation if all(seen.drive is not None for seen in observations) else None
-        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit).solve(activation)
+        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit).solve()
         values = {layer.weight: fitted.weight}
         if intercept is not None:
             values[intercept[0]] = tensors[intercept[0]] + intercept[1] * fitted.offset

@@ -26,12 +26,13 @@ from xnas.structure.calibration import calibrate
 from xnas.structure.curves import Curves
 from xnas.structure.curves import score as score_moves
 from xnas.structure.describing import frozen_channels, layer_reports, original_size, size_of
-from xnas.structure.factoring import factorizer
+from xnas.structure.factoring import factoring
 from xnas.structure.fidelity import fidelity
 from xnas.structure.norms import match_batch_norms
+from xnas.structure.quadratic import Quadratic
 from xnas.structure.refit import Refit
-from xnas.structure.scoring import blind_loss
 from xnas.structure.subject import Subject, isolated
+from xnas.structure.trials import rescale
 
 
 @dataclass
@@ -96,6 +97,8 @@ def shrink(
         fit, held = hold_out(subject.batches) if score == "data" else ([], [])
         statistics = calibrate(subject, fit, seed, bars) if fit else None
         curves = score_moves(subject, statistics, factorize, bars)
+        if fit:
+            rescale(subject, curves.trials, curves.means, fit, seed, bars)
         allocation = _proven_allocation(subject, curves, before, np.array(bound), factorize)
         stays = subject.graph.stays(allocation.gone)
         student = subject.graph.cut(clone(subject.dense), stays)
@@ -179,8 +182,9 @@ def _put_in_factors(
     """Layers that no data reached are factorised from their weights alone."""
     weights = named_tensors(student)
     for weight in allocation.factors.keys() - pairs.keys():
-        loss = blind_loss(subject.graph.layers[weight].geometry, weights[weight])
-        pairs[weight] = factorizer(loss, *allocation.factors[weight])(loss.weights)
+        kind, rank = allocation.factors[weight]
+        loss = Quadratic.blind(subject.graph.layers[weight].geometry, weights[weight])
+        pairs[weight] = factoring(loss, kind).factors(rank)
     _factor_plan(subject, allocation).apply(student)
     for weight, pair in pairs.items():
         module: Any = student.get_submodule(subject.graph.layers[weight].name)

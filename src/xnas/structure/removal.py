@@ -1,4 +1,4 @@
-"""Score each way of making the model smaller as a curve of loss against size."""
+"""The order in which a group loses its units, and the loss on the way, by DiLOSS."""
 
 from __future__ import annotations
 
@@ -8,18 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from xnas.errors import DataError
 from xnas.graph.channels import Group, Layer
-from xnas.graph.factorized import Kind
-from xnas.graph.geometry import Geometry
-from xnas.structure.calibration import Statistics
-from xnas.structure.factoring import Quadratic, factor_spectrum, split_weight
+from xnas.structure.quadratic import Quadratic
 from xnas.subspace.elimination import Elimination
 from xnas.subspace.regression import whitener
 
-RIDGE = 0.03
-RIDGE_PER = 0.1
-S_RIDGE = 0.1
 # Units go a few at a time, and the scores of the rest are updated.
 _ROUNDS = 16
 
@@ -33,51 +26,9 @@ class Removal:
     """`losses[n]` is the loss when the first n have gone."""
 
 
-def ridge(gram: Tensor, rows: float) -> Tensor:
-    """The diagonal that pulls a fit towards the old weights: more where rows are few for the features."""
-    energy = gram.diagonal(dim1=-2, dim2=-1)
-    floor = 1e-3 * energy.mean(-1, keepdim=True) + torch.finfo(gram.dtype).tiny ** 0.5
-    return (RIDGE + RIDGE_PER * gram.shape[-1] / rows) * (energy + floor)
-
-
-def measured_loss(layer: Layer, weight: Tensor, statistics: Statistics, centred: bool) -> Quadratic:
-    """The layer's loss as a function of its weights, from calibration."""
-    grams = []
-    for moments in statistics.inputs:
-        gram = moments.xx(centred and moments.count > 1.5).div_(moments.count)
-        if not gram.diagonal(dim1=-2, dim2=-1).isfinite().all():
-            raise DataError(
-                f"The input of {layer.name!r} is NaN or too large. Check the weights and the data's scale."
-            )
-        gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, moments.count))
-        grams.append(gram)
-    return Quadratic.of(layer.geometry, weight, grams, sensitivity(statistics))
-
-
-def sensitivity(statistics: Statistics) -> Tensor:
-    """S, drawn towards its diagonal since it comes from few gradients. All zero if no gradient arrived."""
-    matrix = statistics.gradients.xx(centred=False) / statistics.samples
-    diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    diagonal += S_RIDGE * diagonal + 1e-3 * diagonal.mean()
-    return matrix
-
-
-def blind_loss(geometry: Geometry, weight: Tensor) -> Quadratic:
-    """Without data: the share of the weights' energy that is lost."""
-    matrices, _ = split_weight(geometry, weight)
-    grams = [torch.diag_embed(torch.ones_like(matrix[..., 0])) for matrix in matrices]
-    outputs = torch.diag_embed(torch.ones_like(matrices[0][..., 0, :]))
-    return Quadratic.of(geometry, weight, grams, outputs / weight.square().sum().clamp(min=1e-30))
-
-
-def rank_losses(layer: Layer, loss: Quadratic) -> dict[Kind, Tensor]:
-    """For each kind of factorisation, the loss at every rank from zero up."""
-    curves = {}
-    for kind in layer.kinds:
-        if kind == "channel" or len(loss.grams) == 1:
-            energies = factor_spectrum(loss, kind).double().cpu()
-            curves[kind] = torch.cat([energies.flip(0).cumsum(0).flip(0), energies.new_zeros(1)])
-    return curves
+def feature_units(layer: Layer, part: slice) -> Tensor:
+    """The unit of each feature of a patch. Groups that are scored have their channels tied in order."""
+    return layer.inputs[part].view(layer.geometry.groups, -1)[0].repeat(layer.geometry.taps)
 
 
 @dataclass
@@ -112,10 +63,8 @@ def readers(
     layer: Layer, loss: Quadratic, groups: list[Group], leverage: bool = False
 ) -> Iterator[tuple[Group, Reader]]:
     """With `leverage`, a unit's score is the paper's Eq. 47, which needs no data."""
-    geometry = layer.geometry
-    for part, root, weighted in zip(loss.parts, loss.gram_roots, loss.weighted(), strict=True):
-        units = layer.inputs[part].view(geometry.groups, -1)[0].repeat(geometry.taps)
-        inverse = torch.cholesky_inverse(root)
+    for part, inverse, weight in zip(loss.parts, loss.inverses, loss.weights, strict=True):
+        units, weighted = feature_units(layer, part), weight @ loss.root
         if leverage:
             energy = weighted.mT @ weighted
             weighted = weighted @ whitener(energy, 0.1 * float(energy.diagonal(dim1=-2, dim2=-1).mean()))
@@ -126,10 +75,12 @@ def readers(
             present, counts = units[features].unique_consecutive(return_counts=True)
             # A part's edge can cut through a unit, so blocks of each size are scored apart.
             for count in counts.unique().tolist():
-                blocks = features[(counts == count).repeat_interleave(counts)].view(-1, count).to(root.device)
-                members = torch.searchsorted(group.units, present[counts == count]).to(root.device)
+                blocks = (
+                    features[(counts == count).repeat_interleave(counts)].view(-1, count).to(inverse.device)
+                )
+                members = torch.searchsorted(group.units, present[counts == count]).to(inverse.device)
                 for one in zip(
-                    inverse.reshape(-1, *root.shape[-2:]),
+                    inverse.reshape(-1, *inverse.shape[-2:]),
                     weighted.view(-1, *weighted.shape[-2:]),
                     strict=True,
                 ):
@@ -138,8 +89,6 @@ def readers(
 
 def removal(count: int, readers: list[Reader]) -> Removal:
     """Remove a group's `count` units by least total DiLOSS."""
-    if not readers:
-        return Removal(torch.arange(count), torch.zeros(1, dtype=torch.float64))
     like = readers[0].elimination.weights
     order, costs, left = [], [like.new_zeros(1)], torch.ones(count, dtype=torch.bool, device=like.device)
     while remaining := count - sum(map(len, order)):

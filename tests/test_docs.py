@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from networks import conv, head
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if EXAMPLE.search(page.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The README speaks of the reader's own model.
+    names = (
+        {"model": nn.Sequential(conv(3, 16), head(16)), "images": torch.randn(20, 3, 8, 8)}
+        if page.parent == ROOT
+        else {}
+    )
+    for example in EXAMPLE.findall(page.read_text()):
+        exec(compile(example, page.name, "exec"), names)
