@@ -5,7 +5,7 @@ from torch import nn
 
 from xnas.graph.geometry import Geometry
 from xnas.graph.tape import record
-from xnas.io.samples import call
+from xnas.io.batches import call
 
 
 @given(st.data(), st.integers(1, 3), st.booleans(), st.sampled_from([1, 2]), st.booleans())

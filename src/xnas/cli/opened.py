@@ -15,11 +15,12 @@ from xnas.cli.output import warn
 from xnas.errors import DataError, ModelError
 from xnas.graph.replay import Player
 from xnas.graph.tape import named_tensors
+from xnas.io.batches import call
 from xnas.io.card import Card, Preprocessing, card_of, first_channels, set_card
 from xnas.io.classes import class_folders, outputs_for, read_classes
 from xnas.io.images import Images, opened
 from xnas.io.models import open_model
-from xnas.io.samples import batch_size, call
+from xnas.io.samples import batch_size
 from xnas.report.progress import Progress
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

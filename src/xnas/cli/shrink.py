@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,8 +11,9 @@ from typer import Option
 import xnas
 from xnas.cli import options
 from xnas.cli.output import show, warn
-from xnas.errors import BudgetError, DataError, XnasError
+from xnas.errors import BudgetError, DataError, ModelError, XnasError
 from xnas.io.files import check_writable
+from xnas.report.progress import Progress
 from xnas.report.terminal import view
 
 if TYPE_CHECKING:
@@ -132,10 +134,11 @@ def inspect(
 
 
 def add_latency(result: Result, original: nn.Module, example: Tensor) -> None:
-    """Time both models in PyTorch on this batch."""
+    """Time both models on this batch: in PyTorch, and on a CPU also in ONNX Runtime if they can be exported."""
     import torch
 
     from xnas.graph.tape import leaves
+    from xnas.io.onnx import runner
     from xnas.report.latency import milliseconds
 
     @torch.no_grad()
@@ -143,9 +146,16 @@ def add_latency(result: Result, original: nn.Module, example: Tensor) -> None:
         # Fetching the output waits for a GPU to finish.
         next(leaves(model(example))).cpu()
 
-    assert result.report.after is not None
-    times = milliseconds([lambda: run(original), lambda: run(result.model)])
-    result.report.before.latency_ms, result.report.after.latency_ms = times
+    def compare(runtime: str, functions: list[Callable[[], object]]) -> None:
+        before, after = result.report.before, result.report.after
+        assert after is not None
+        before.latency_ms[runtime], after.latency_ms[runtime] = milliseconds(functions)
+
+    compare("PyTorch", [lambda: run(original), lambda: run(result.model)])
+    if example.is_cpu:
+        with suppress(ModelError):
+            models = Progress().track([original, result.model], "Timing")
+            compare("ONNX Runtime", [runner(model, example) for model in models])
 
 
 def _budget(text: str | None) -> float | str | None:

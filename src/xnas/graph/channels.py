@@ -108,7 +108,8 @@ class ChannelGraph:
 
     def cut(self, model: nn.Module, stays: Tensor) -> nn.Module:
         """Remove channels from a copy of the traced model, in place."""
-        tensors, values = named_tensors(model), {}
+        tensors = named_tensors(model)
+        values: dict[str, Tensor] = {}
         for axis in self.axes:
             if not (kept := stays[axis.units]).all():
                 value = values.get(axis.tensor, tensors[axis.tensor].detach())

@@ -9,6 +9,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.nn.utils import parametrize
 
 from xnas.errors import ModelError
+from xnas.graph.tape import named_tensors
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -52,3 +53,21 @@ def _copy_tensor(tensor: Tensor, share: bool, dtype: torch.dtype | None) -> Tens
     wanted = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
     data = tensor.detach().to(wanted, copy=not (share and is_parameter) or tensor.is_inference())
     return nn.Parameter(data, tensor.requires_grad) if is_parameter else data
+
+
+def match_original(model: nn.Module, original: nn.Module) -> None:
+    """Give each module the mode and each tensor the precision of its nearest counterpart in the original."""
+    modules, tensors = dict(original.named_modules()), named_tensors(original)
+
+    def counterpart(name: str) -> nn.Module:
+        return modules[name] if name in modules else counterpart(name.rpartition(".")[0])
+
+    for name, module in model.named_modules():
+        module.training = counterpart(name).training
+        for attribute, value in vars(module).items():
+            like = vars(counterpart(name)).get(attribute)
+            if isinstance(value, Tensor) and isinstance(like, Tensor):
+                value.data = value.to(like.dtype)
+    for name, tensor in named_tensors(model).items():
+        like = tensors[name] if name in tensors else next(counterpart(name).parameters())
+        tensor.data = tensor.to(like.dtype)

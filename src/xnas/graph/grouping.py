@@ -24,7 +24,7 @@ _COUNTS_HEADS = re.compile(r"heads$|^(n|num)_?head")
 
 
 def channel_graph(model: nn.Module, examples: Sequence[Example], keep: Collection[str] = ()) -> ChannelGraph:
-    """Trace a model. Costs are those of the first example. The modules in `keep` stay as they are."""
+    """Trace a model. Costs are the mean over its paths. The modules in `keep` stay as they are."""
     trace, labelled = follow_channels(model, examples)
     kept = {id(tensor) for name in keep for tensor in named_tensors(model.get_submodule(name)).values()}
     locked = {name for name, tensor in named_tensors(model).items() if id(tensor) in kept}
@@ -37,7 +37,10 @@ def channel_graph(model: nn.Module, examples: Sequence[Example], keep: Collectio
     for counter in counters:
         if counter.module in keep:
             trace.ties.freeze(counter.units, Cause(KEPT, module=counter.module))
-    products = _assign_costs(trace, layers, examples, labelled[0])
+    paths = [
+        (example, known) for example, known in zip(examples, labelled, strict=True) if not example.training
+    ]
+    products = [product for path in paths for product in _assign_costs(trace, layers, *path, 1 / len(paths))]
     units_by_op = [
         _units_by_op(trace, example.tape, known) for example, known in zip(examples, labelled, strict=True)
     ]
@@ -47,7 +50,7 @@ def channel_graph(model: nn.Module, examples: Sequence[Example], keep: Collectio
 
 
 def _layers(trace: Trace, examples: Sequence[Example], locked: set[str]) -> dict[str, Layer]:
-    owners = defaultdict(int)
+    owners: dict[int, int] = defaultdict(int)
     for module in trace.model.modules():
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)] += 1
@@ -84,27 +87,23 @@ def _ends_its_module(tape: Tape, position: int, module: str) -> bool:
 
 
 def _assign_costs(
-    trace: Trace, layers: dict[str, Layer], examples: Sequence[Example], known: Labelled
-) -> list[tuple[float, Tensor]]:
-    """Give the layers their costs, and return those of the other operations."""
-    tape, samples = examples[0].tape, examples[0].samples
+    trace: Trace, layers: dict[str, Layer], example: Example, known: Labelled, share: float
+) -> Iterator[tuple[float, Tensor]]:
+    """Add this share of one path's costs to its layers, and yield those of its other operations."""
+    tape, share = example.tape, share / example.samples
     owner = {
         at: layers[weight] for weight, calls in layer_calls(tape).items() if weight in layers for at in calls
     }
-    products = []
-    for position, macs in enumerate(macs_by_op(tape, examples[0].batch)):
+    for position, macs in enumerate(macs_by_op(tape, example.batch)):
         op = tape.ops[position]
         if layer := owner.get(position):
             before, after = tape.shapes[op.inputs[0]], tape.shapes[op.outputs[0]]
-            rows = after.numel() / after[layer.geometry.channel_dim] / samples
-            layer.macs += macs / samples
+            rows = share * after.numel() / after[layer.geometry.channel_dim]
+            layer.macs += share * macs
             layer.rows += rows
             layer.half_rows += rows * before[-1] / after[-1]
         elif macs:
-            products.append(
-                (macs / samples, trace.ties.find(known.get(op.outputs[0], torch.tensor(FIXED))).flatten())
-            )
-    return products
+            yield share * macs, trace.ties.find(known.get(op.outputs[0], torch.tensor(FIXED))).flatten()
 
 
 def _layer_axes(layers: dict[str, Layer]) -> Iterator[Axis]:

@@ -137,9 +137,8 @@ class Prover:
                 # Whatever the model's code raises, the cut is to blame: the uncut model ran on this batch.
                 passed = sum(bool(tape.ops[at].outputs) for at, _ in self._calls(tape))
                 return _window(index, example.tape, calls, passed, tape.ops[-1] if tape.ops else None)
-            passed = self._agreeing_calls(example, tape, stays)
-            if passed is not None:
-                return _window(index, example.tape, calls, passed, None)
+            if (agreeing := self._agreeing_calls(example, tape, stays)) is not None:
+                return _window(index, example.tape, calls, agreeing, None)
         return None
 
     def _calls(self, tape: Tape) -> list[tuple[int, str]]:

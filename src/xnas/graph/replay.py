@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -120,4 +121,4 @@ def macs_by_op(tape: Tape, batch: Any) -> list[int]:
         for _ in tape.ops:
             run.step()
             totals.append(counter.get_total_flops() // 2)
-    return [after - before for before, after in zip(totals, totals[1:], strict=False)]
+    return [after - before for before, after in pairwise(totals)]

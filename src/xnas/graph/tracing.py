@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from xnas.graph.labels import Cause, change_rate, compact, varying
 from xnas.graph.replay import Run
 from xnas.graph.rules import RULES
 from xnas.graph.rules.arithmetic import elementwise
+from xnas.graph.rules.registry import Labels
 from xnas.graph.tape import Op, Slot, Tape
 from xnas.graph.trace import Step, Trace
 
@@ -36,15 +38,15 @@ def follow_channels(model: nn.Module, examples: Sequence[Example]) -> tuple[Trac
     trace = Trace(model)
     labelled = [_follow(trace, example) for example in examples]
     _freeze_around_untaken_branches(trace, examples, labelled)
-    for known in [*labelled, trace.elements]:
-        for labels in known.values():
-            _make_rectangular(trace, labels)
+    for labels in chain(*(known.values() for known in labelled), trace.elements.values()):
+        _make_rectangular(trace, labels)
     return trace, labelled
 
 
 @torch.no_grad()
 def _follow(trace: Trace, example: Example) -> Labelled:
-    run, known = Run(example.tape, example.batch), {}
+    run = Run(example.tape, example.batch)
+    known: Labelled = {}
     for op in example.tape.ops:
         # Attention weights that are averaged and thrown away must not hold the heads in place.
         if op.inputs and (run.position not in example.tape.idle or op.name in LAYER_OPS):
@@ -58,7 +60,7 @@ def _follow(trace: Trace, example: Example) -> Labelled:
     return known
 
 
-def _apply_rule(step: Step) -> Tensor | Sequence[Tensor] | None:
+def _apply_rule(step: Step) -> Labels:
     if step.op.func.namespace == "aten":
         if step.op.name in RULES:
             return RULES[step.op.name](step)

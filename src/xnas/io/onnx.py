@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,9 @@ from torch import Tensor, nn
 from xnas.errors import DataError, ModelError
 from xnas.graph.cloning import clone
 from xnas.graph.tape import Forward, leaves, substitute
+from xnas.io.batches import call
 from xnas.io.card import card_of
 from xnas.io.files import PathLike, check_writable, write_atomically
-from xnas.io.samples import call
 from xnas.io.saving import module_of
 
 _TOLERANCE = 1e-3
@@ -34,6 +35,10 @@ def export(model: Any, example: Any, path: PathLike, *, forward: Forward | None 
     written only if ONNX Runtime gives PyTorch's outputs at two other batch sizes.
     """
     check_writable(path)
+    write_atomically(path, to_onnx(model, example, forward))
+
+
+def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
     module = module_of(model)
     example = substitute(dict(example) if isinstance(example, Mapping) else example, np.ndarray, torch.tensor)
     flat = _Flat(clone(module, dtype=torch.float32).cpu(), example, forward or call).eval()
@@ -70,7 +75,17 @@ def export(model: Any, example: Any, path: PathLike, *, forward: Forward | None 
             f"The model cannot be exported to ONNX: {cause}\nA branch on a tensor's value, a fixed batch size or "
             "a custom operator is the usual cause."
         ) from error
-    write_atomically(path, content)
+    return content
+
+
+def runner(model: nn.Module, example: Tensor) -> Callable[[], object]:
+    """A function that runs the exported model on this batch in ONNX Runtime."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Threads that spin after a run would slow down whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(to_onnx(model, example), options, ["CPUExecutionProvider"])
+    return partial(session.run, None, {"input": example.detach().float().cpu().numpy()})
 
 
 class _Flat(nn.Module):

@@ -13,7 +13,8 @@ class Size:
     macs: int
     """Multiply-accumulates for one sample: half of what PyTorch's `FlopCounterMode` counts."""
     params: int
-    latency_ms: float | None = None
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    """By runtime. The command line measures it."""
 
 
 @dataclass

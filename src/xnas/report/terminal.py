@@ -38,9 +38,9 @@ def summary(report: Report) -> Table:
     result = table("", "Before", "After", "Ratio")
     for name, old, new in (("MACs", before.macs, after.macs), ("Parameters", before.params, after.params)):
         result.add_row(name, amount(old), amount(new), f"{new / max(old, 1):.1%}")
-    if before.latency_ms and after.latency_ms:
-        ratio = after.latency_ms / before.latency_ms
-        result.add_row("Latency", f"{before.latency_ms:.3g} ms", f"{after.latency_ms:.3g} ms", f"{ratio:.1%}")
+    for runtime, slow in before.latency_ms.items():
+        fast = after.latency_ms[runtime]
+        result.add_row(f"Latency in {runtime}", f"{slow:.3g} ms", f"{fast:.3g} ms", f"{fast / slow:.1%}")
     if fidelity := report.fidelity:
         where = f"on {fidelity.samples} held-out samples"
         if fidelity.agreement is None:
@@ -79,7 +79,7 @@ def _inspected(layers: list[LayerReport]) -> Table:
 
 def _frozen(report: Report) -> list[RenderableType]:
     """One line for each place in the code, since repeated blocks share theirs."""
-    alike = defaultdict(list)
+    alike: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for frozen in report.frozen:
         alike[frozen.operation, frozen.reason, frozen.line] += frozen.layers
     lines: list[RenderableType] = []

@@ -42,10 +42,10 @@ class _Move(NamedTuple):
 
 
 def allocate(
-    graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost, limited: Array
+    graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost
 ) -> Allocation:
-    """The first point on the path within `bound`, or else its end. `limited` is 1 for each cost with a budget."""
-    walk = _Walk(graph, curves, parameters, start, limited / np.maximum(start, 1))
+    """The first point on the path within `bound`, or else its end. A cost without a budget has an infinite bound."""
+    walk = _Walk(graph, curves, parameters, start, np.isfinite(bound) / np.maximum(start, 1))
     best: Allocation | None = None
     least_loss = np.inf
     while (walk.cost > bound).any() and (move := walk.best_move()) and walk.loss + move.loss < least_loss:
@@ -156,7 +156,7 @@ class _Walk:
         self.cost, self.loss = self.cost - move.savings, self.loss + move.loss
         if move.variable < len(self.groups):
             self.widths -= self.shares[move.variable] * (self.choices[move.variable] - move.choice)
-            changed = list(self.touched[move.variable])
+            changed = self.touched[move.variable].tolist()
         else:
             changed = [move.variable - len(self.groups)]
             self.terms[changed[0]] = self.forms[changed[0]].terms[move.choice]
@@ -197,11 +197,11 @@ class _Walk:
     def _best(self, variable: int) -> _Move:
         choices, losses, savings = self._moves(variable)
         saved = savings @ self.worth
-        useful = (
-            (saved > 0) & (savings >= 0).all(1) & ((self.cost - savings) @ self.worth > self.floor + 1e-12)
-        )
+        useful = (saved > 0) & ((self.cost - savings) @ self.worth > self.floor + 1e-12)
         if not useful.any():
             return _Move(np.inf, variable, 0, 0, np.zeros(2))
         rates = np.where(useful, losses / np.where(useful, saved, 1), np.inf)
+        # A move that trades MACs for parameters, or the reverse, waits until no other is left.
+        rates[(savings < 0).any(1)] += 1e100
         best = int(rates.argmin())
         return _Move(float(rates[best]), variable, int(choices[best]), float(losses[best]), savings[best])

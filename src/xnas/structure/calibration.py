@@ -15,13 +15,12 @@ from torch import Tensor
 
 from xnas.graph.channels import Layer
 from xnas.graph.geometry import Geometry
-from xnas.io.samples import Batch, first
+from xnas.io.batches import Batch, count
 from xnas.report.progress import Progress
 from xnas.structure.gradients import Call, show_gradients
 from xnas.structure.subject import Subject
 from xnas.subspace.moments import Moments
 
-_SAMPLES = 256
 _ROWS = 12_000
 # A wider layer's inputs are split into parts, and the covariance between parts is ignored.
 _MOST_FEATURES = 5120
@@ -53,32 +52,24 @@ def patches(geometry: Geometry, x: Tensor, part: slice, output_shape: torch.Size
     return geometry.patches(x, output_shape, rows).squeeze(0)
 
 
-def choose_rows(importance: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """About `count` distinct rows, and weights under which they stand for all rows weighted by importance."""
+def choose_rows(importance: Tensor, wanted: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+    """About `wanted` distinct rows, and weights under which they stand for all rows weighted by importance."""
     share = importance / importance.sum()
-    if count >= len(share):
+    if wanted >= len(share):
         return torch.arange(len(share), device=share.device), share
     # Systematic sampling spreads the draws evenly, and the shuffle keeps it from lining up with the image.
     order = torch.randperm(len(share), generator=generator, device=share.device)
-    draws = (torch.arange(count, device=share.device) + 0.5) / count
+    draws = (torch.arange(wanted, device=share.device) + 0.5) / wanted
     picks = torch.searchsorted(share[order].cumsum(0), draws).clamp(max=len(share) - 1)
     rows, times = order[picks].unique(return_counts=True)
-    return rows, times.to(share.dtype) / count
-
-
-def calibration_batches(subject: Subject, batches: Sequence[Batch]) -> list[Batch]:
-    """A few hundred images are enough. A sample that gives each layer only one row counts for less."""
-    return first(
-        batches, _SAMPLES if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS
-    )
+    return rows, times.to(share.dtype) / wanted
 
 
 def calibrate(
     subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress
 ) -> dict[str, Statistics]:
-    """One forward and one backward pass over the first batches."""
-    batches = calibration_batches(subject, batches)
-    samples = sum(batch.size for batch in batches)
+    """One forward and one backward pass over the batches."""
+    samples = count(batches)
     player, generator = subject.player(subject.dense), torch.Generator(subject.device).manual_seed(seed)
     statistics = {
         weight: Statistics(samples) for weight, layer in subject.graph.layers.items() if layer.calls
@@ -96,7 +87,7 @@ def calibrate(
 
 
 def _record(
-    statistics: Statistics, layer: Layer, call: Call, samples: int, count: int, generator: torch.Generator
+    statistics: Statistics, layer: Layer, call: Call, samples: int, wanted: int, generator: torch.Generator
 ) -> None:
     geometry = call.geometry
     gradient = geometry.rows(call.x.new_zeros(call.shape)) if call.gradient is None else call.gradient
@@ -106,7 +97,7 @@ def _record(
         emphasis = importance.view(samples, -1).sum(0)
         known = statistics.emphasis is not None and statistics.emphasis.shape == emphasis.shape
         statistics.emphasis = emphasis + statistics.emphasis if known else emphasis
-    rows, weights = choose_rows(importance, count, generator)
+    rows, weights = choose_rows(importance, wanted, generator)
     if not layer.whole_groups:
         stands_for = weights * importance.sum() / importance[rows]
         statistics.gradients.update(geometry.grouped(gradient[rows]).squeeze(0), weights=stands_for)

@@ -7,6 +7,7 @@ from torch import nn
 from xnas.graph.channels import ChannelGraph, Layer
 from xnas.graph.labels import Cause
 from xnas.report.data import Frozen, LayerReport, Size
+from xnas.structure.allocation import Allocation
 from xnas.structure.subject import Subject
 
 
@@ -35,6 +36,15 @@ def layer_reports(graph: ChannelGraph) -> dict[str, LayerReport]:
         )
         for weight, layer in graph.layers.items()
     }
+
+
+def changed_layers(graph: ChannelGraph, allocation: Allocation) -> list[LayerReport]:
+    entries, stays = layer_reports(graph), graph.stays(allocation.gone)
+    for weight, entry in entries.items():
+        entry.inputs_after = int(stays[graph.layers[weight].inputs].sum())
+        entry.outputs_after = int(stays[graph.layers[weight].outputs].sum())
+        entry.factorization, entry.rank = allocation.factors.get(weight, (None, None))
+    return list(entries.values())
 
 
 def frozen_channels(graph: ChannelGraph) -> list[Frozen]:

@@ -46,6 +46,7 @@ class SpatialFactoring:
     """k×1 then 1×k: a low-rank form of the weight arranged as (row, input) × (column, output)."""
 
     def __init__(self, loss: Quadratic) -> None:
+        self._last: tuple[Tensor, Tensor]
         self.loss, (self.height, self.width) = loss, loss.geometry.kernel
         self.channels = len(loss.grams[0]) // loss.geometry.taps
         shape = (self.height, self.width, self.channels)
@@ -57,13 +58,12 @@ class SpatialFactoring:
         # This decomposition is the optimum if neighbouring columns are uncorrelated, and the start otherwise.
         target = self._by_column(loss.weights[0]).permute(0, 2, 1).flatten(0, 1)
         self.energies, self._directions = _decompose(target @ self.column_root)
-        self._last: tuple[Tensor, Tensor] | None = None
 
     def factors(self, rank: int, weights: list[Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """As for `ChannelFactoring`. Each further call improves the first factor, and then the second."""
+        """As for `ChannelFactoring`. With `weights`, both of the last factors are improved in turn."""
         target = self._by_column((weights or self.loss.weights)[0])
         pull = (self.gram @ target.flatten(0, 1)).view_as(target)
-        if self._last is None:
+        if weights is None:
             first = torch.linalg.solve_triangular(
                 self.column_root.T, _leading(self._directions, rank), upper=True
             )

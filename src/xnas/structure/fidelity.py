@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from xnas.io.samples import Batch
+from xnas.io.batches import Batch
 from xnas.report.data import Fidelity
 from xnas.structure.subject import Subject
 

@@ -17,9 +17,8 @@ from xnas.subspace.moments import Moments
 
 # Products of fewer rows than this leave the processor waiting for memory.
 _CHUNK_ROWS = 1200
-ITERS = 2
-STEP = 1.5
-RIDGE_SCALE = 1.0
+# An activation passes about half of an error, so a step twice as long is about right.
+_ACTIVATION_STEPS, _STEP_LENGTH = 2, 2.0
 
 
 @dataclass
@@ -88,11 +87,11 @@ class LayerFit:
             )
         fitted = self._within_limit(None)
         if len(self.parts) == 1 and all(seen.activation for seen in self.observations):
-            for _ in range(ITERS):
+            for _ in range(_ACTIVATION_STEPS):
                 self._step_through_activation(fitted)
                 fitted = self._within_limit(self.matrices)
         elif self.limit is not None and kind == "spatial":
-            fitted = self._within_limit(None)
+            fitted = self._within_limit(self.matrices)
         return fitted
 
     def _regress(self, index: int) -> None:
@@ -104,7 +103,7 @@ class LayerFit:
                 target -= self._read(chunk, other) @ self.matrices[other]
             moments.update(self._read(chunk, index), target, torch.cat([seen.weights for seen in chunk]))
         gram, cross = (products(self.intercept).div_(moments.count) for products in (moments.xx, moments.xy))
-        self.pull, self.count = RIDGE_SCALE * ridge(gram, moments).unsqueeze(-1), moments.count
+        self.pull, self.count = ridge(gram, moments).unsqueeze(-1), moments.count
         gram.diagonal(dim1=-2, dim2=-1).add_(self.pull.squeeze(-1))
         self.mean_output = moments.mean_y.unsqueeze(-2) + sum(
             mean @ matrix for mean, matrix in zip(self.means, self.matrices, strict=False)
@@ -139,7 +138,7 @@ class LayerFit:
             error = self._grouped(function(drive).sub_(actual).mul_(weights))
             cross += x.mT @ error
             mean += error.sum(-2, keepdim=True)
-        scale = self._grouped(STEP / self.count * reciprocal(gain).unsqueeze(0))
+        scale = self._grouped(_STEP_LENGTH / self.count * reciprocal(gain).unsqueeze(0))
         cross, mean = cross * scale, mean * scale
         if self.intercept:
             cross -= self.means[0].mT * mean

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from xnas.graph.geometry import Geometry, layer_calls
 from xnas.graph.tape import Forward
-from xnas.io.samples import Batch
+from xnas.io.batches import Batch
 from xnas.report.data import Report
 from xnas.report.progress import Progress
 from xnas.structure.calibration import calibrate
-from xnas.structure.curves import Curves, score
+from xnas.structure.curves import Curves, score_moves
 from xnas.structure.describing import frozen_channels, layer_reports, original_size
 from xnas.structure.subject import Subject, isolated
 from xnas.subspace.moments import Moments
@@ -45,7 +45,7 @@ def inspect(
     bars = Progress(progress)
     with isolated(seed):
         subject = Subject(model, data, forward, keep, max_samples, seed)
-        curves = score(subject, calibrate(subject, subject.batches, seed, bars), False, bars)
+        curves = score_moves(subject, calibrate(subject, subject.batches, seed, bars), False, bars)
         entries, deleterious = layer_reports(subject.graph), _deleterious(subject, curves, threshold)
         for weight, entry in entries.items():
             if entry.can_cut:

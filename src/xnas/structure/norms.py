@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from xnas.graph.tape import named_tensors
-from xnas.io.samples import Batch, first
+from xnas.io.batches import Batch, split
 from xnas.structure.subject import Subject
 from xnas.subspace.moments import Moments
 
@@ -19,7 +19,7 @@ def match_batch_norms(subject: Subject, model: nn.Module, batches: Sequence[Batc
     """Store the statistics that each BatchNorm really sees, and move its scale and shift to do as before."""
     player = subject.player(model)
     seen: dict[tuple[tuple[str, ...], float], Moments] = {}
-    for batch in first(batches, _SAMPLES):
+    for batch in split(batches, _SAMPLES)[0]:
         run = player.start(subject.inputs(batch))
         for position, op in enumerate(run.tape.ops):
             if op.name == "batch_norm" and op.module not in subject.keep:

@@ -14,9 +14,8 @@ from xnas.graph.geometry import Geometry
 from xnas.structure.calibration import Statistics, parts
 from xnas.subspace.moments import Moments
 
-RIDGE = 0.02
-RIDGE_PER = 0.1
-S_RIDGE = 0.05
+# All three are shares of a matrix's own diagonal, so that no scale matters.
+_RIDGE, _RIDGE_FOR_FEW_ROWS, _SENSITIVITY_RIDGE = 0.02, 0.3, 0.05
 
 
 @dataclass
@@ -102,14 +101,14 @@ def ridge(gram: Tensor, moments: Moments) -> Tensor:
         + 1e-6 * moments.mean_x.square()
         + torch.finfo(gram.dtype).tiny ** 0.5
     )
-    return (RIDGE + RIDGE_PER * gram.shape[-1] / moments.count) * (energy + floor)
+    return (_RIDGE + _RIDGE_FOR_FEW_ROWS * gram.shape[-1] / moments.count) * (energy + floor)
 
 
 def sensitivity(statistics: Statistics) -> Tensor:
     """S, drawn towards its diagonal since it comes from few gradients. All zero if no gradient arrived."""
     matrix = statistics.gradients.xx(centred=False) / statistics.samples
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    diagonal += S_RIDGE * diagonal + 1e-3 * diagonal.mean()
+    diagonal += _SENSITIVITY_RIDGE * diagonal + 1e-3 * diagonal.mean()
     return matrix
 
 

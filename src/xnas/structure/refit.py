@@ -1,16 +1,11 @@
 """Refit the cut model, front to back: each layer regresses the dense model's output on the input that it
 really gets, and so repairs the layers before it.
-
-Both models wait at the current layer with a number of batches, so each batch passes through each model once.
-More batches join as the activations get smaller; early layers need few, having many positions in each.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -19,35 +14,18 @@ from xnas.graph.channels import Layer
 from xnas.graph.factorized import Kind
 from xnas.graph.geometry import Geometry, layer_calls
 from xnas.graph.replay import Run
-from xnas.graph.tape import Op, Tape, named_tensors
-from xnas.io.samples import Batch, first
+from xnas.graph.tape import Op, named_tensors
+from xnas.io.batches import Batch, split
 from xnas.report.progress import Progress
 from xnas.structure.calibration import Statistics, choose_rows
 from xnas.structure.fitting import Activation, LayerFit, Observation, reciprocal
+from xnas.structure.lockstep import Lockstep
 from xnas.structure.quadratic import sensitivity
-from xnas.structure.sinks import Sink, find_sinks
+from xnas.structure.sinks import Sink
 from xnas.structure.subject import Subject
 
-_WAITING_BYTES = 1_200_000_000
 _ROWS, _TARGET_VALUES = 48_000, 32_000_000
 _SAMPLES_FOR_REUSED_LAYERS = 128
-
-
-class _Timeline:
-    """What the refit needs to know about one tape."""
-
-    def __init__(self, tape: Tape, element_bytes: int) -> None:
-        self.calls, self.sinks = layer_calls(tape), find_sinks(tape)
-        changes = [sum(tape.shapes[slot].numel() for slot in tape.inputs)]
-        for op, finished in zip(tape.ops, tape.finished, strict=False):
-            changes.append(sum(tape.shapes[slot].numel() for slot in op.outputs))
-            changes[-1] -= sum(tape.shapes[slot].numel() for slot in finished)
-        self.held = [count * element_bytes for count in accumulate(changes)]
-
-    def most_held_from(self, position: int) -> int:
-        """The most bytes that a run holds just before or after any layer from here on."""
-        stops = [at for calls in self.calls.values() for at in calls if at >= position]
-        return max((max(self.held[at : at + 2]) for at in stops), default=0)
 
 
 class Refit:
@@ -63,12 +41,11 @@ class Refit:
         seed: int,
     ) -> None:
         self.subject, self.stays, self.statistics, self.batches = subject, stays, statistics, batches
-        self.players = subject.player(subject.dense), subject.player(student)
-        self.copies = [named_tensors(model) for model in (student, self.players[1].model)]
-        self.queue = deque(batches)
-        self.waiting: list[tuple[int, Run, Run]] = []
+        self.lockstep = Lockstep(subject, student, batches)
+        # The replayed copy shares the student's parameters, but has buffers of its own.
+        self.copies = [named_tensors(model) for model in (student, self.lockstep.players[1].model)]
+        self.sinks = subject.sinks()
         self.generator = torch.Generator(subject.device).manual_seed(seed)
-        self._timelines: dict[int, tuple[Tape, _Timeline]] = {}
 
     @torch.no_grad()
     def run(
@@ -86,48 +63,18 @@ class Refit:
         return fitted
 
     def _in_order(self) -> list[Layer]:
-        left = {}
+        progress: dict[str, float] = {}
         for example in self.subject.examples:
             for weight, calls in layer_calls(example.tape).items() if not example.training else ():
-                left.setdefault(weight, calls[0] / len(example.tape.ops))
+                progress.setdefault(weight, calls[0] / len(example.tape.ops))
         return [
             self.subject.graph.layers[weight]
-            for weight in sorted(left, key=left.__getitem__)
+            for weight in sorted(progress, key=progress.__getitem__)
             if weight in self.statistics
         ]
 
-    def _timeline(self, tape: Tape) -> _Timeline:
-        if id(tape) not in self._timelines:
-            self._timelines[id(tape)] = tape, _Timeline(tape, self.subject.dtype.itemsize)
-        return self._timelines[id(tape)][1]
-
-    def _start(self, batch: Batch) -> tuple[int, Run, Run]:
-        inputs = self.subject.inputs(batch)
-        teacher, student = (player.start(inputs) for player in self.players)
-        student.tape.borrow_outside_values(teacher.tape)
-        return batch.size, teacher, student
-
-    def _bring_to(self, layer: Layer) -> Iterator[tuple[int, Run, Run]]:
-        """Advance the waiting batches to a layer, then let in more for as long as memory allows."""
-        held, index = 0, 0
-        while index < len(self.waiting) or (self.queue and held * (index + 1) <= _WAITING_BYTES * index):
-            if index == len(self.waiting):
-                self.waiting.append(self._start(self.queue.popleft()))
-            size, *runs = self.waiting[index]
-            index += 1
-            timelines = [self._timeline(run.tape) for run in runs]
-            positions = [timeline.calls.get(layer.weight, [-1])[0] for timeline in timelines]
-            if reachable := all(run.position <= at for run, at in zip(runs, positions, strict=True)):
-                for run, position in zip(runs, positions, strict=True):
-                    run.advance(position)
-            held += sum(
-                timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True)
-            )
-            if reachable:
-                yield size, runs[0], runs[1]
-
     def _observe(self, layer: Layer) -> Iterator[Observation]:
-        arrived = list(self._bring_to(layer))
+        arrived = list(self.lockstep.bring_to(layer.weight))
         samples = sum(size for size, _, _ in arrived)
         outputs = self._kept(layer.outputs)
         for size, teacher, student in arrived:
@@ -135,11 +82,11 @@ class Refit:
             geometry, bias, y = Geometry.of(op, student.tape), _bias(student), teacher.step()
             rows, weights = self._choose(layer, y, size, samples)
             target = geometry.rows(y)[rows].index_select(1, outputs) - bias
-            sinks = [self._timeline(run.tape).sinks[layer.weight] for run in (teacher, student)]
+            sinks = [self.lockstep.timeline(run.tape).sinks[layer.weight] for run in (teacher, student)]
             gain = sinks[1].gain(student.tape, target)
             seen = Observation(geometry, student[op.inputs[0]], y.shape, rows, weights, target)
             if sinks[0].shortcut and sinks[1].shortcut:
-                # The last layer of a residual branch also makes up for the error that arrives on the shortcut.
+                # The last layer of a residual branch also makes up for the error on the shortcut.
                 ideal = _rows(teacher[sinks[0].shortcut], sinks[0])[rows].index_select(1, outputs)
                 actual = _rows(student[sinks[1].shortcut], sinks[1])[rows]
                 target += (ideal - actual) * reciprocal(gain)
@@ -154,11 +101,11 @@ class Refit:
 
     def _observe_reused(self, layer: Layer) -> Iterator[Observation]:
         """Later calls depend on this very fit, so all calls are fitted on the dense model's inputs."""
-        batches = first(self.batches, _SAMPLES_FOR_REUSED_LAYERS)
+        batches = split(self.batches, _SAMPLES_FOR_REUSED_LAYERS)[0]
         samples = sum(batch.size for batch in batches) * layer.calls
         for batch in batches:
-            run = self.players[0].start(self.subject.inputs(batch))
-            for position in self._timeline(run.tape).calls.get(layer.weight, []):
+            run = self.lockstep.players[0].start(self.subject.inputs(batch))
+            for position in self.lockstep.timeline(run.tape).calls.get(layer.weight, []):
                 run.advance(position)
                 op = run.tape.ops[position]
                 geometry = Geometry.of(op, run.tape)
@@ -192,7 +139,7 @@ class Refit:
         self, layer: Layer, observations: list[Observation], factor: tuple[Kind, int] | None
     ) -> tuple[Tensor, Tensor] | None:
         tensors, kept = self.copies[0], self._kept(layer.outputs)
-        intercept = self._timeline(self.subject.examples[0].tape).sinks.get(layer.weight, Sink()).intercept
+        intercept = self.sinks[layer.weight].intercept
         if intercept and intercept[0].rpartition(".")[0] in self.subject.keep:
             intercept = None
         limit = factor and (*factor, sensitivity(self.statistics[layer.weight])[kept][:, kept])

@@ -90,8 +90,9 @@ def readers(
 def removal(count: int, readers: list[Reader]) -> Removal:
     """Remove a group's `count` units by least total DiLOSS."""
     like = readers[0].elimination.weights
-    order, costs, left = [], [like.new_zeros(1)], torch.ones(count, dtype=torch.bool, device=like.device)
-    while remaining := count - sum(map(len, order)):
+    order: list[Tensor] = []
+    costs, left = [like.new_zeros(1)], torch.ones(count, dtype=torch.bool, device=like.device)
+    while remaining := count - sum(len(gone) for gone in order):
         scores = like.new_zeros(count).masked_fill_(~left, torch.inf)
         for reader in readers:
             if len(reader.members):

@@ -7,32 +7,26 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from xnas.errors import BudgetError, DataError, ModelError
-from xnas.graph.cloning import clone
-from xnas.graph.labels import Cause
-from xnas.graph.plan import Plan
+from xnas.graph.cloning import clone, match_original
 from xnas.graph.tape import Forward, leaves, named_tensors, substitute
-from xnas.io.samples import hold_out
-from xnas.report.data import Report, Size
+from xnas.report.data import Report
 from xnas.report.progress import Progress
-from xnas.report.text import amount
-from xnas.structure.allocation import Allocation, allocate
-from xnas.structure.budget import Budget, upper_bound
+from xnas.structure.allocation import Allocation
+from xnas.structure.budget import Budget
 from xnas.structure.calibration import calibrate
-from xnas.structure.curves import Curves
-from xnas.structure.curves import score as score_moves
-from xnas.structure.describing import frozen_channels, layer_reports, original_size, size_of
+from xnas.structure.curves import score_moves
+from xnas.structure.describing import changed_layers, frozen_channels, size_of
 from xnas.structure.factoring import factoring
 from xnas.structure.fidelity import fidelity
 from xnas.structure.norms import match_batch_norms
+from xnas.structure.planning import Planner, factor_plan
+from xnas.structure.portions import Portions, apportion
 from xnas.structure.quadratic import Quadratic
 from xnas.structure.refit import Refit
 from xnas.structure.subject import Subject, isolated
-from xnas.structure.trials import rescale
 
 
 @dataclass
@@ -79,103 +73,59 @@ def shrink(
         BudgetError: The budget is out of reach. The message gives the smallest that is not.
     """
     started = time.perf_counter()
-    budgets = {"macs": macs, "params": params}
-    if all(budget is None for budget in budgets.values()):
+    budgets = {name: budget for name, budget in (("macs", macs), ("params", params)) if budget is not None}
+    if not budgets:
         raise BudgetError("Give a budget, such as macs=0.5 or params=0.5.")
-    for name, budget in budgets.items():
-        upper_bound(name, 1 if budget is None else budget, 1)
     if score not in ("data", "weights"):
         raise DataError(f'score must be "data" or "weights", not {score!r}.')
     bars = Progress(progress)
     with isolated(seed):
         subject = Subject(model, data, forward, keep, max_samples, seed)
-        before = original_size(subject)
-        bound = [
-            np.inf if b is None else upper_bound(name, b, getattr(before, name))
-            for name, b in budgets.items()
-        ]
-        fit, held = hold_out(subject.batches) if score == "data" else ([], [])
-        statistics = calibrate(subject, fit, seed, bars) if fit else None
-        curves = score_moves(subject, statistics, factorize, bars)
-        if fit:
-            rescale(subject, curves.trials, curves.means, fit, seed, bars)
-        allocation = _proven_allocation(subject, curves, before, np.array(bound), factorize)
-        stays = subject.graph.stays(allocation.gone)
-        student = subject.graph.cut(clone(subject.dense), stays)
-        pairs = (
-            {}
-            if statistics is None
-            else Refit(subject, student, stays, statistics, fit, seed).run(allocation.factors, bars)
-        )
-        _put_in_factors(subject, student, allocation, pairs)
-        if fit and (allocation.factors or not stays.all()):
-            match_batch_norms(subject, student, fit)
+        planner = Planner(subject, budgets, factorize)
+        planner.check_reach()
+        if score == "data":
+            portions = apportion(subject)
+            allocation, student = _from_data(subject, planner, portions, seed, bars)
+        else:
+            portions = Portions()
+            allocation, student = _from_weights(subject, planner, bars)
         _check_runs(subject, student)
-        report = Report(before, [], frozen_channels(subject.graph), sum(batch.size for batch in fit))
-        report.after, report.fidelity = (
-            size_of(subject, student),
-            fidelity(subject, student, bars.track(held, "Comparing")),
+        report = Report(
+            before=planner.before,
+            layers=changed_layers(subject.graph, allocation),
+            frozen=frozen_channels(subject.graph),
+            samples=portions.samples,
+            after=size_of(subject, student),
+            fidelity=fidelity(subject, student, bars.track(portions.held_out, "Comparing")),
         )
-        for weight, entry in layer_reports(subject.graph).items():
-            layer = subject.graph.layers[weight]
-            entry.inputs_after, entry.outputs_after = (
-                int(stays[layer.inputs].sum()),
-                int(stays[layer.outputs].sum()),
-            )
-            entry.factorization, entry.rank = allocation.factors.get(weight, (None, None))
-            report.layers.append(entry)
-        _match_original(student, subject.original)
+        match_original(student, subject.original)
     report.seconds = time.perf_counter() - started
     return Result(student, report)
 
 
-def _proven_allocation(
-    subject: Subject, curves: Curves, before: Size, bound: np.ndarray, factorize: bool
-) -> Allocation:
-    """An allocation that runs and that, counted for real, is within the bound."""
-    dense = size_of(subject, subject.dense)
-    start, limited = np.array([dense.macs, dense.params]), np.isfinite(bound).astype(float)
-    parameters = {name: parameter.numel() for name, parameter in subject.dense.named_parameters()}
-    aim = bound.copy()
-    while True:
-        allocation = allocate(subject.graph, curves, parameters, start, aim, limited)
-        if not subject.prover.prove(allocation.gone):
-            continue
-        sketch = subject.graph.cut(clone(subject.dense, share=True), subject.graph.stays(allocation.gone))
-        size = size_of(subject, _factor_plan(subject, allocation).apply(sketch))
-        cost = np.array([size.macs, size.params])
-        if (cost <= bound).all():
-            return allocation
-        if (allocation.cost > aim).any():
-            raise _out_of_reach(subject, before, cost, bound, factorize)
-        aim = np.where(cost > bound, allocation.cost - (cost - bound), aim)
+def _from_data(
+    subject: Subject, planner: Planner, data: Portions, seed: int, bars: Progress
+) -> tuple[Allocation, nn.Module]:
+    statistics = calibrate(subject, data.calibration, seed, bars)
+    curves = score_moves(subject, statistics, planner.factorize, bars)
+    curves.trials.correct_curves(subject, data.trials, seed, bars)
+    allocation = planner.plan(curves)
+    stays = subject.graph.stays(allocation.gone)
+    student = subject.graph.cut(clone(subject.dense), stays)
+    if allocation.factors or not stays.all():
+        pairs = Refit(subject, student, stays, statistics, data.fit, seed).run(allocation.factors, bars)
+        _put_in_factors(subject, student, allocation, pairs)
+        match_batch_norms(subject, student, data.fit)
+    return allocation, student
 
 
-def _out_of_reach(
-    subject: Subject, before: Size, smallest: np.ndarray, bound: np.ndarray, factorize: bool
-) -> BudgetError:
-    index = int((smallest > bound).argmax())
-    name, noun = (("macs", "MACs"), ("params", "parameters"))[index]
-    least, fraction = int(smallest[index]), np.ceil(smallest[index] / getattr(before, name) * 1000) / 1000
-    lines = [
-        f"A budget of {amount(bound[index])} {noun} is out of reach. The smallest that can be reached is "
-        f"{name}={min(fraction, 1):g} ({least:,} {noun})."
-    ]
-    if not factorize:
-        lines.append("Allowing factorisation may reach further.")
-    for frozen in frozen_channels(subject.graph)[:5]:
-        cause = Cause(frozen.reason, frozen.operation, frozen.module, frozen.line)
-        lines.append(f"The channels of {', '.join(frozen.layers[:3])} are frozen: {cause}.")
-    return BudgetError("\n".join(lines), least)
+def _from_weights(subject: Subject, planner: Planner, bars: Progress) -> tuple[Allocation, nn.Module]:
+    allocation = planner.plan(score_moves(subject, None, planner.factorize, bars))
+    student = subject.graph.cut(clone(subject.dense), subject.graph.stays(allocation.gone))
+    _put_in_factors(subject, student, allocation, {})
+    return allocation, student
 
 
-def _factor_plan(subject: Subject, allocation: Allocation) -> Plan:
-    return Plan(
-        factors={subject.graph.layers[weight].name: factor for weight, factor in allocation.factors.items()}
-    )
-
-
-@torch.no_grad()
 def _put_in_factors(
     subject: Subject, student: nn.Module, allocation: Allocation, pairs: dict[str, tuple[Tensor, Tensor]]
 ) -> None:
@@ -185,36 +135,16 @@ def _put_in_factors(
         kind, rank = allocation.factors[weight]
         loss = Quadratic.blind(subject.graph.layers[weight].geometry, weights[weight])
         pairs[weight] = factoring(loss, kind).factors(rank)
-    _factor_plan(subject, allocation).apply(student)
+    factor_plan(subject, allocation).apply(student)
     for weight, pair in pairs.items():
         module: Any = student.get_submodule(subject.graph.layers[weight].name)
         module.first.weight.copy_(pair[0])
         module.second.weight.copy_(pair[1])
 
 
-@torch.no_grad()
 def _check_runs(subject: Subject, model: nn.Module) -> None:
     """Run the finished model as its user will, with nothing recording."""
     batch = subject.inputs(subject.batches[0])
     outputs = leaves(subject.forward(clone(model, share=True), substitute(batch, Tensor, Tensor.clone)))
     if any(output.isnan().any() for output in outputs):
         raise ModelError("The shrunk model gives NaN. Try a larger budget or more data.")
-
-
-def _match_original(model: nn.Module, original: nn.Module) -> None:
-    """Give each module the mode and each tensor the precision of its nearest counterpart in the original."""
-    modules, tensors = dict(original.named_modules()), named_tensors(original)
-
-    def counterpart(name: str) -> nn.Module:
-        return modules[name] if name in modules else counterpart(name.rpartition(".")[0])
-
-    for name, module in model.named_modules():
-        module.training = counterpart(name).training
-        for attribute, value in vars(module).items():
-            if isinstance(value, Tensor) and isinstance(
-                like := vars(counterpart(name)).get(attribute), Tensor
-            ):
-                value.data = value.to(like.dtype)
-    for name, tensor in named_tensors(model).items():
-        like = tensors[name] if name in tensors else next(counterpart(name).parameters())
-        tensor.data = tensor.to(like.dtype)

@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from xnas.graph.proof import Prover
 from xnas.graph.replay import Player, macs_by_op
 from xnas.graph.tape import Forward, record
 from xnas.graph.tracing import Example
-from xnas.io.samples import Batch, call, draw, joined
+from xnas.io.batches import Batch, call, joined
+from xnas.io.samples import draw
+from xnas.structure.sinks import Sink, find_sinks
 
 # A model that branches on its data is watched on this many batches, and traced on this many paths.
 _BATCHES_WATCHED, _MOST_PATHS = 16, 8
@@ -72,11 +75,18 @@ class Subject:
         """Replays a copy that follows changes to the model's weights, but takes no gradients for them."""
         return Player(clone(model, share=True).requires_grad_(False), self.forward)
 
+    def sinks(self) -> dict[str, Sink]:
+        """For every layer that runs in evaluation mode."""
+        paths = (find_sinks(example.tape) for example in reversed(self.examples) if not example.training)
+        return {weight: sink for sinks in paths for weight, sink in sinks.items()}
+
     def macs(self, model: nn.Module) -> int:
-        """For one sample."""
-        batch = self.batches[0][:1]
-        inputs = self.inputs(batch)
-        return -(-sum(macs_by_op(self.player(model).tape(inputs), inputs)) // batch.size)
+        """For one sample, on the dearest path that the data has shown."""
+        cases = [(example.batch, example.samples) for example in self.examples if not example.training]
+        if len(cases) == 1 and not self.examples[0].tape.branches:
+            cases = [(self.inputs(self.batches[0][:1]), self.batches[0][:1].size)]
+        player = self.player(model)
+        return max(-(-sum(macs_by_op(player.tape(inputs), inputs)) // size) for inputs, size in cases)
 
     def _examples(self) -> list[Example]:
         """One example for each path through the model, in evaluation mode and then in training mode."""
@@ -99,9 +109,14 @@ class Subject:
 
     def _paths(self, batches: Sequence[Batch], training: bool) -> list[Example]:
         paths: dict[Any, Example] = {}
-        for batch in batches[:_BATCHES_WATCHED]:
+        pairs = (
+            batch[at : at + 2]
+            for batch in batches
+            for at in range(0, batch.size if batch.divisible else 1, 2)
+        )
+        for batch in islice(pairs, _BATCHES_WATCHED):
             # Two samples are the fewest that BatchNorm trains on.
-            batch = joined([batch, batch]) if batch.size == 1 and batch.divisible else batch[:2]
+            batch = joined([batch, batch]) if batch.size == 1 and batch.divisible else batch
             inputs = self.inputs(batch)
             tape = record(clone(self.dense, share=True).train(training), self.forward, inputs)
             paths.setdefault(tape.path, Example(tape, inputs, batch.size, training))

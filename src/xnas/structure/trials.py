@@ -1,4 +1,4 @@
-"""Check each curve at one point against fresh samples, and scale it to fit.
+"""Check each curve at a few points against fresh samples, and bend it to fit.
 
 tr(SE) takes the errors at different positions and in different layers as independent, and E is measured on the
 samples that it was fitted to. Both mislead by a factor that differs between moves: the errors of a removed
@@ -10,117 +10,133 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from xnas.graph.channels import Group, Layer
 from xnas.graph.factorized import Kind, product
-from xnas.io.samples import Batch, first
+from xnas.io.batches import Batch
 from xnas.report.progress import Progress
-from xnas.structure.calibration import calibration_batches, parts, patches
+from xnas.structure.calibration import parts, patches
 from xnas.structure.factoring import factoring
 from xnas.structure.gradients import Call, show_gradients
 from xnas.structure.quadratic import Quadratic, split_weight
 from xnas.structure.removal import Removal, feature_units
 from xnas.structure.subject import Subject
 
-_SHARE = 0.6
-"""A trial keeps this share of what its move acts on."""
-_SAMPLES = 128
+# A trial keeps this share of the cost that its move acts on.
+_SHARES = (0.4, 0.75)
 
 
-@dataclass
-class Trial:
-    curve: Tensor
-    predicted: float
-    changes: dict[str, list[Tensor]] = field(default_factory=dict)
-    """For each layer's weight, the change to each part."""
+class Trials:
+    """Moves made on paper, as changes to the dense model's weights."""
+
+    def __init__(self) -> None:
+        self.means: dict[str, list[Tensor]] = {}
+        """The mean patches of each layer that has an intercept, which takes up a constant error."""
+        self._points: list[tuple[Tensor, int]] = []
+        self._changes: dict[str, dict[int, list[Tensor]]] = defaultdict(dict)
+
+    def add_factors(self, layer: Layer, loss: Quadratic, kind: Kind) -> Tensor:
+        """Returns the curve: the loss at every rank from zero up."""
+        solver, geometry = factoring(loss, kind), layer.geometry
+        curve = functional.pad(solver.energies.flip(0).cumsum(0).flip(0), (0, 1))
+        inputs, outputs = len(layer.inputs), len(layer.outputs)
+        first_taps, second_taps = geometry.kernel if kind == "spatial" else (geometry.taps, 1)
+        even = inputs * outputs * geometry.taps / (inputs * first_taps + outputs * second_taps)
+        for rank in sorted({max(1, round(share * even)) for share in _SHARES}):
+            limited, _ = split_weight(geometry, product(*solver.factors(rank), kind, geometry.transposed))
+            self._add(
+                curve, rank, {layer: [new - old for new, old in zip(limited, loss.weights, strict=True)]}
+            )
+        return curve
+
+    def add_removal(self, group: Group, removal: Removal, consumers: dict[Layer, Quadratic]) -> None:
+        for count in sorted({max(1, round((1 - share) * len(group.units))) for share in _SHARES}):
+            units = group.units[removal.order[:count]]
+            self._add(
+                removal.losses,
+                count,
+                {layer: _without(units, layer, loss) for layer, loss in consumers.items()},
+            )
+
+    def _add(self, curve: Tensor, at: int, changes: dict[Layer, list[Tensor]]) -> None:
+        for layer, change in changes.items():
+            self._changes[layer.weight][len(self._points)] = change
+        self._points.append((curve, at))
+
+    def correct_curves(
+        self, subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress
+    ) -> None:
+        """Measure all the trials in one pass, and change their curves in place."""
+        if not self._points:
+            return
+        effects = self._measure(subject, batches, seed, progress)
+        predicted = torch.stack([curve[at] for curve, at in self._points])
+        ratios = (effects.cpu().double().square().mean(0) / predicted).log()
+        if not (known := ratios.isfinite()).any():
+            return
+        # Few samples give noisy ratios, so each is drawn towards the usual one.
+        trust = len(effects) / (len(effects) + 8)
+        ratios = trust * torch.where(known, ratios - ratios[known].median(), 0).clamp(-5, 5)
+        by_curve = defaultdict(list)
+        for (curve, at), ratio in zip(self._points, ratios.tolist(), strict=True):
+            by_curve[curve].append((at, ratio))
+        for curve, points in by_curve.items():
+            falling = curve[0] > curve[-1]
+            curve *= torch.tensor(np.interp(np.arange(len(curve)), *np.transpose(points))).exp()
+            curve.copy_((curve.cummin(0) if falling else curve.cummax(0)).values)
+
+    def _measure(self, subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress) -> Tensor:
+        """Σ gradient·error, for each sample and trial."""
+        numbers = {weight: list(changes) for weight, changes in self._changes.items()}
+        stacked = {
+            weight: [torch.stack(each) for each in zip(*self._changes.pop(weight).values(), strict=True)]
+            for weight in numbers
+        }
+
+        def observe(effects: Tensor, call: Call) -> None:
+            geometry, by_sample = call.geometry, (len(effects), -1)
+            if call.gradient is None or len(call.gradient) % len(effects):
+                return
+            gradient = geometry.grouped(call.gradient).unflatten(1, by_sample).transpose(0, 1)
+            rows = torch.arange(len(call.gradient), device=gradient.device)
+            for index, part in enumerate(parts(geometry, call.x.shape[geometry.channel_dim])):
+                x, changes = patches(geometry, call.x, part, call.shape, rows), stacked[call.weight][index]
+                if call.weight in self.means:
+                    x -= self.means[call.weight][index].unsqueeze(-2)
+                if len(rows) == len(effects) and geometry.groups == 1:
+                    effects[:, numbers[call.weight]] += (x @ changes * call.gradient).sum(-1).T
+                    continue
+                # Each sample's weight gradient serves all the trials of this layer at once.
+                x = x.reshape(geometry.groups, *by_sample, x.shape[-1]).transpose(0, 1)
+                effects[:, numbers[call.weight]] += (x.mT @ gradient).flatten(1) @ changes.flatten(1).T
+
+        player, generator = (
+            subject.player(subject.dense),
+            torch.Generator(subject.device).manual_seed(seed + 1),
+        )
+        effects = []
+        for batch in progress.track(batches, "Trying moves"):
+            effects.append(
+                torch.zeros(batch.size, len(self._points), dtype=subject.dtype, device=subject.device)
+            )
+            show_gradients(
+                player, subject.inputs(batch), batch.size, stacked, partial(observe, effects[-1]), generator
+            )
+        return torch.cat(effects)
 
 
-def factor_trial(layer: Layer, loss: Quadratic, kind: Kind) -> Trial:
-    """Its curve is the loss at every rank from zero up."""
-    solver = factoring(loss, kind)
-    curve = functional.pad(solver.energies.flip(0).cumsum(0).flip(0), (0, 1))
-    inputs, outputs, geometry = len(layer.inputs), len(layer.outputs), layer.geometry
-    per_rank = (
-        inputs * geometry.taps + outputs
-        if kind == "channel"
-        else inputs * geometry.kernel[0] + outputs * geometry.kernel[1]
-    )
-    rank = max(1, min(len(curve) - 2, round(_SHARE * inputs * outputs * geometry.taps / per_rank)))
-    limited, _ = split_weight(geometry, product(*solver.factors(rank), kind, geometry.transposed))
-    return Trial(
-        curve,
-        float(curve[rank]),
-        {layer.weight: [new - old for new, old in zip(limited, loss.weights, strict=True)]},
-    )
-
-
-def removal_trial(group: Group, scored: Removal, consumers: dict[Layer, Quadratic]) -> Trial:
-    count = max(1, round((1 - _SHARE) * len(group.units)))
-    units = group.units[scored.order[:count]]
-    changes = {layer.weight: _removal_change(layer, loss, units) for layer, loss in consumers.items()}
-    return Trial(scored.losses, float(scored.losses[count]), changes)
-
-
-def _removal_change(layer: Layer, loss: Quadratic, units: Tensor) -> list[Tensor]:
+def _without(units: Tensor, layer: Layer, loss: Quadratic) -> list[Tensor]:
     """The change to a layer's weights when these units go and the others make up for them."""
     changes = []
     for part, inverse, weight in zip(loss.parts, loss.inverses, loss.weights, strict=True):
         gone = torch.isin(feature_units(layer, part), units).nonzero()[:, 0].to(weight.device)
         columns = inverse[..., gone]
         root = torch.linalg.cholesky_ex(columns[..., gone, :]).L
-        changes.append(-columns @ torch.cholesky_solve(weight[..., gone, :], root))
+        changes.append(-(columns @ torch.cholesky_solve(weight[..., gone, :], root)))
     return changes
-
-
-def rescale(
-    subject: Subject,
-    trials: list[Trial],
-    means: dict[str, list[Tensor]],
-    batches: Sequence[Batch],
-    seed: int,
-    progress: Progress,
-) -> None:
-    """Scale the trials' curves in place. `means` are the mean patches of layers that have an intercept."""
-    used = len(calibration_batches(subject, batches))
-    batches = first([*batches[used:], *batches[:used]], _SAMPLES)
-    numbers, changes = defaultdict(list), {}
-    for number, trial in enumerate(trials):
-        for weight in trial.changes:
-            numbers[weight].append(number)
-    for weight, chosen in numbers.items():
-        by_part = zip(*(trials[number].changes.pop(weight) for number in chosen), strict=True)
-        changes[weight] = [torch.stack(each).flatten(1) for each in by_part]
-
-    def observe(effects: Tensor, call: Call) -> None:
-        samples, geometry = len(effects), call.geometry
-        if call.gradient is None or len(call.gradient) % samples:
-            return
-        gradient = geometry.grouped(call.gradient).unflatten(1, (samples, -1)).transpose(0, 1)
-        rows = torch.arange(len(call.gradient), device=gradient.device)
-        for index, part in enumerate(parts(geometry, call.x.shape[geometry.channel_dim])):
-            x = patches(geometry, call.x, part, call.shape, rows)
-            if call.weight in means:
-                x -= means[call.weight][index].unsqueeze(-2)
-            x = x.reshape(geometry.groups, samples, -1, x.shape[-1]).transpose(0, 1)
-            effects[:, numbers[call.weight]] += (x.mT @ gradient).flatten(1) @ changes[call.weight][index].T
-
-    player, generator = subject.player(subject.dense), torch.Generator(subject.device).manual_seed(seed + 1)
-    measured = []
-    for batch in progress.track(batches, "Trying moves"):
-        measured.append(torch.zeros(batch.size, len(trials), dtype=subject.dtype, device=subject.device))
-        show_gradients(
-            player, subject.inputs(batch), batch.size, changes, partial(observe, measured[-1]), generator
-        )
-    losses = torch.cat(measured).double().square()
-    ratios = (losses.mean(0).cpu() / torch.tensor([trial.predicted for trial in trials])).log()
-    if (known := ratios.isfinite()).any():
-        # Few samples give a noisy ratio, so each is drawn towards the usual one.
-        usual, trust = ratios[known].median(), len(losses) / (len(losses) + 8)
-        for trial, ratio in zip(trials, torch.where(known, ratios - usual, 0).clamp(-4, 4), strict=True):
-            trial.curve *= (trust * ratio).exp()

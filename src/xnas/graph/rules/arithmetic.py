@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from xnas.graph.labels import change_rate, fixed, varying
-from xnas.graph.rules.registry import rule
+from xnas.graph.rules.registry import Labels, rule
 from xnas.graph.tape import Slot
 from xnas.graph.trace import Step
 
@@ -63,9 +63,9 @@ def _broadcast(step: Step, operands: Sequence[tuple[Tensor, Sequence[int]]]) -> 
 @rule(
     "mean sum prod amax amin max min var std var_mean std_mean logsumexp norm linalg_vector_norm linalg_norm"
 )
-def reduce(step: Step) -> Tensor:
+def reduce(step: Step) -> Labels:
     if len(step.op.inputs) > 1:
-        return elementwise(step)  # type: ignore[return-value]
+        return elementwise(step)
     labels, dims = step.labels(step.input), step["dim"]
     dims = [dims] if isinstance(dims, int) else list(dims or range(labels.dim()))
     labels = step.span(labels, dims)

@@ -1,14 +1,13 @@
 """Operations that only move values. Running them on the labels moves the labels in the same way."""
 
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from xnas.graph.labels import FIXED, compact, varying
-from xnas.graph.rules.registry import rule
+from xnas.graph.rules.registry import Labels, rule
 from xnas.graph.tape import Slot, leaves, substitute
 from xnas.graph.trace import Step
 
@@ -32,7 +31,7 @@ def move(step: Step) -> list[Tensor]:
 
 
 @rule("channel_shuffle")
-def shuffle(step: Step) -> list[Tensor]:
+def shuffle(step: Step) -> Labels:
     step.merge(step.channels(step.input, 1).reshape(step["groups"], -1), [0])
     return move(step)
 
@@ -51,7 +50,7 @@ def reshape(step: Step) -> Tensor | None:
 
 
 @rule("chunk split split_with_sizes tensor_split unsafe_chunk unsafe_split")
-def split(step: Step) -> Any:
+def split(step: Step) -> Labels:
     dim, labels = step["dim"], step.labels(step.input)
     if labels.shape[dim] == 1:
         return labels
@@ -69,7 +68,7 @@ def split(step: Step) -> Any:
 
 
 @rule("slice narrow")
-def take_range(step: Step) -> Any:
+def take_range(step: Step) -> Labels:
     dim, labels = step["dim"], step.labels(step.input)
     if labels.shape[dim] == 1:
         return labels

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from xnas.graph.trace import Step
 
-Rule = Callable[[Step], Tensor | Sequence[Tensor] | None]
+Labels = Tensor | Sequence[Tensor] | None
+Rule = Callable[[Step], Labels]
 """Returns labels for all outputs alike, labels for each output, or None for outputs without channels."""
 
 RULES: dict[str, Rule] = {}

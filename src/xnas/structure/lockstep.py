@@ -1,0 +1,79 @@
+"""Walk the dense and the cut model through the data together, one layer at a time.
+
+Batches wait at the current layer, so each passes through each model once. More join as the activations get
+smaller; early layers need few, having many positions in each.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+from torch import nn
+
+from xnas.graph.geometry import layer_calls
+from xnas.graph.replay import Run
+from xnas.graph.tape import Tape
+from xnas.io.batches import Batch
+from xnas.structure.sinks import find_sinks
+from xnas.structure.subject import Subject
+
+_WAITING_BYTES = 1_000_000_000
+
+
+class Timeline:
+    """Where a tape's layers are, what follows them, and the memory that a run needs on the way."""
+
+    def __init__(self, tape: Tape, element_bytes: int) -> None:
+        self.calls, self.sinks = layer_calls(tape), find_sinks(tape)
+        changes = [sum(tape.shapes[slot].numel() for slot in tape.inputs)]
+        for op, finished in zip(tape.ops, tape.finished, strict=False):
+            changes.append(sum(tape.shapes[slot].numel() for slot in op.outputs))
+            changes[-1] -= sum(tape.shapes[slot].numel() for slot in finished)
+        self.held = [count * element_bytes for count in accumulate(changes)]
+
+    def most_held_from(self, position: int) -> int:
+        """The most bytes that a run holds just before or after any layer from here on."""
+        stops = [at for calls in self.calls.values() for at in calls if at >= position]
+        return max((max(self.held[at : at + 2]) for at in stops), default=0)
+
+
+class Lockstep:
+    def __init__(self, subject: Subject, student: nn.Module, batches: Sequence[Batch]) -> None:
+        self.subject = subject
+        self.players = subject.player(subject.dense), subject.player(student)
+        self.queue = deque(batches)
+        self.waiting: list[tuple[int, Run, Run]] = []
+        """The size of a batch, the dense model's run and the student's."""
+        self._timelines: dict[int, tuple[Tape, Timeline]] = {}
+
+    def timeline(self, tape: Tape) -> Timeline:
+        if id(tape) not in self._timelines:
+            self._timelines[id(tape)] = tape, Timeline(tape, self.subject.dtype.itemsize)
+        return self._timelines[id(tape)][1]
+
+    def _start(self, batch: Batch) -> tuple[int, Run, Run]:
+        inputs = self.subject.inputs(batch)
+        teacher, student = (player.start(inputs) for player in self.players)
+        student.tape.borrow_outside_values(teacher.tape)
+        return batch.size, teacher, student
+
+    def bring_to(self, weight: str) -> Iterator[tuple[int, Run, Run]]:
+        """Advance the waiting batches to a layer, then let in more for as long as memory allows."""
+        held, index = 0, 0
+        while index < len(self.waiting) or (self.queue and held * (index + 1) <= _WAITING_BYTES * index):
+            if index == len(self.waiting):
+                self.waiting.append(self._start(self.queue.popleft()))
+            size, *runs = self.waiting[index]
+            index += 1
+            timelines = [self.timeline(run.tape) for run in runs]
+            positions = [timeline.calls.get(weight, [-1])[0] for timeline in timelines]
+            if reachable := all(run.position <= at for run, at in zip(runs, positions, strict=True)):
+                for run, position in zip(runs, positions, strict=True):
+                    run.advance(position)
+            held += sum(
+                timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True)
+            )
+            if reachable:
+                yield size, runs[0], runs[1]

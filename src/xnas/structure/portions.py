@@ -1,0 +1,41 @@
+"""Share the samples between the stages."""
+
+from dataclasses import dataclass, field
+
+from xnas.io.batches import Batch, count, split, with_mirrors
+from xnas.io.samples import usual_limit
+from xnas.structure.subject import Subject
+
+_HELD_OUT, _CALIBRATION, _TRIALS = 128, 192, 128
+# A sample that gives each layer only one row is cheap, and tells less than an image does.
+_ROWS_FOR_AN_IMAGE = 16
+
+
+@dataclass
+class Portions:
+    calibration: list[Batch] = field(default_factory=list)
+    trials: list[Batch] = field(default_factory=list)
+    """Never seen in calibration, so that trials expose what it overfits."""
+    fit: list[Batch] = field(default_factory=list)
+    """Both of those and the rest."""
+    held_out: list[Batch] = field(default_factory=list)
+    samples: int = 0
+    """In `fit`, without mirror images."""
+
+
+def apportion(subject: Subject) -> Portions:
+    total = count(subject.batches)
+    fit, held_out = split(subject.batches, total - min(total // 10, _HELD_OUT))
+    scale = 1 if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
+    calibration, rest = split(
+        fit, min(_CALIBRATION * scale, -(-count(fit) * _CALIBRATION // (_CALIBRATION + _TRIALS)))
+    )
+    trials = split(rest or calibration, _TRIALS * scale)[0]
+    # A mirror image adds far less than another image would, so they only make up half the usual number.
+    return Portions(
+        with_mirrors(calibration, _CALIBRATION),
+        with_mirrors(trials, _TRIALS),
+        with_mirrors(fit, usual_limit(fit[0]) // 2),
+        held_out,
+        count(fit),
+    )
