@@ -36,9 +36,15 @@ def pad_edges(maps: Tensor, kernel: tuple[int, ...]) -> Tensor:
     return maps
 
 
+def _centre_tap(patches: Tensor, kernel: tuple[int, ...]) -> Tensor:
+    for tap in reversed(centre(kernel)):
+        patches = patches[..., tap]
+    return patches
+
+
 def crop_edges(maps: Tensor, kernel: tuple[int, ...]) -> Tensor:
     """The centre tap of every whole patch, with no copy."""
-    return stem(maps, kernel)[(..., *centre(kernel))]
+    return _centre_tap(stem(maps, kernel), kernel)
 
 
 def field_of(kernel: tuple[int, ...]) -> tuple[int, ...]:
@@ -58,7 +64,7 @@ class Autoencoder:
         numbers = torch.arange(len(xx), device=xx.device).view(1, -1, *field).movedim(1, -1)
         patches = stem(numbers, kernel)[0]
         middle = patches[centre(kernel)]
-        self.target = middle.flatten() if whole_patch else middle[(..., *centre(kernel))]
+        self.target = middle.flatten() if whole_patch else _centre_tap(middle, kernel)
         # Column t lists where in the field the patch under the decoder's tap t lies.
         self.windows = patches.reshape(prod(kernel), -1).T
         self.xy, self.energy = xx[:, self.target], xx.diagonal()[self.target].sum()

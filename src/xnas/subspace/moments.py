@@ -22,6 +22,9 @@ class Moments:
     count: float
     mean_x: Tensor
     mean_y: Tensor
+    _lower_xx: Tensor
+    _xy: Tensor
+    _yy: Tensor
 
     def __init__(self) -> None:
         self.count = 0.0
