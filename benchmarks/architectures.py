@@ -49,13 +49,15 @@ def shapes(model, x):
 
 
 def ours(name, model, x, budget, factorize):
-    """The share of the MACs that is left, once the result has run in both modes, been saved and been loaded."""
+    """The share of the MACs that is left, once the result has been saved, loaded, run and exported."""
     by_name = name.startswith(("timm/", "torchvision/"))
     data = x if by_name else {"pixel_values": x}
     small = xnas.shrink(model, data, macs=budget, factorize=factorize, progress=False).model
     with tempfile.TemporaryDirectory() as folder:
         xnas.save(small, Path(folder, "small.safetensors"))
         loaded = xnas.load(Path(folder, "small.safetensors"), None if by_name else model)
+        if factorize:
+            xnas.export(loaded, data, Path(folder, "small.onnx"))
     with torch.no_grad():
         torch.testing.assert_close(list(leaves(loaded(x[:1]))), list(leaves(small(x[:1]))))
     assert shapes(small, x[:1]) == shapes(model, x[:1])

@@ -302,6 +302,18 @@ def hooked_weight_norm():
 
 
 @situation()
+def unpooled():
+    return around(
+        32, Lambda(lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2))
+    )
+
+
+@situation()
+def constants_made_in_forward():
+    return around(32, Lambda(lambda x: x * torch.tensor(0.5).add_(1) / torch.tensor([2.0])))
+
+
+@situation()
 def called_twice():
     block = conv(16, 16)
     return around(16, block, block)

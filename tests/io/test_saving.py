@@ -117,3 +117,11 @@ def test_an_export_that_would_differ_from_pytorch_is_refused(tmp_path):
     with pytest.raises(xnas.ModelError, match="different outputs"):
         xnas.export(Noisy(3, 3), torch.randn(2, 3), tmp_path / "noisy.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("Branching", "branches on .*networks.py"), ("custom_operator", "running_sum")]
+)
+def test_what_stops_an_export_is_named(name, message, tmp_path):
+    with pytest.raises(xnas.ModelError, match=message):
+        xnas.export(SITUATIONS[name][0](), torch.randn(2, 3, 8, 8), tmp_path / "model.onnx")

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from networks import SITUATIONS, Concat, Halves, Lambda, Residual, Shuffle, SqueezeExcite, conv, head, settled
-from promise import check_promise, outputs, shrink
+from promise import check_promise, macs, outputs, shrink
 from torch import nn
 
 import xnas
@@ -120,3 +120,10 @@ def test_random_networks_keep_the_promise_or_say_what_is_in_the_way(
             shrink(model, x, macs=str(error.smallest), factorize=factorize).report.after.macs
             <= error.smallest
         )
+
+
+def test_every_branch_that_the_data_takes_meets_the_budget():
+    _, model, x = made("Branching")
+    batches = [batch + 10 * (index % 2) for index, batch in enumerate(x.split(2))]
+    small = shrink(model, batches, macs=0.5, factorize=False, forward=lambda model, x: model(x)).model
+    assert all(macs(small, batch) <= 0.5 * macs(model, batch) for batch in batches[:2])

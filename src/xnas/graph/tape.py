@@ -189,6 +189,10 @@ def record(model: nn.Module, forward: Forward, batch: Any, tape: Tape | None = N
         with torch.inference_mode(), recorder:
             output = forward(model, batch)
     tape.outputs = [recorder.slot_of(tensor) for tensor in leaves(output)]
+    # Autograd refuses tensors that were made in inference mode, and replays take gradients.
+    tape.constants = {
+        slot: value.clone() if value.is_inference() else value for slot, value in tape.constants.items()
+    }
     return tape
 
 
@@ -223,6 +227,9 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.ops.aten.lift_fresh.default:
+            # The model may write into a tensor that it made from Python values, so each run needs its own.
+            func = torch.ops.aten.lift_fresh_copy.default
         slot_args, slot_kwargs = substitute((args, kwargs), Tensor, self.slot_of)
         op = Op(func, slot_args, slot_kwargs, self.modules, _calling_line(inspect.currentframe()))
         self.tape.ops.append(op)

@@ -61,14 +61,18 @@ def _pretrained(source: str, name: str) -> nn.Module:
 
 def _fine_tuned(source: str, name: str, path: Path) -> nn.Module:
     """The head is made as wide as the file's."""
-    values, model = _read_weights(path), Origin(source, name).build()
-    head = [key for key, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)][
-        -1
-    ] + ".weight"
+    # These two rescale their input themselves, as their published weights and so any tuned from them expect.
+    arguments: dict[str, Any] = (
+        {"transform_input": True} if source == "torchvision" and name in ("googlenet", "inception_v3") else {}
+    )
+    values, model = _read_weights(path), Origin(source, name, arguments).build()
+    *_, head = (
+        f"{key}.weight" for key, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)
+    )
     outputs = len(values.get(head, model.get_parameter(head)))
     retrained = outputs != len(model.get_parameter(head))
     if retrained:
-        model = Origin(source, name, {"num_classes": outputs}).build()
+        model = Origin(source, name, arguments | {"num_classes": outputs}).build()
     _load_weights(model, values, path)
     card = card_of(model) if source == "timm" else _torchvision_card(name)
     set_card(model, replace(card, classes=None) if retrained else card)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from xnas.errors import DataError, ModelError
 from xnas.graph.cloning import clone
-from xnas.graph.tape import Forward, leaves, substitute
+from xnas.graph.tape import Forward, leaves, record, substitute
 from xnas.io.batches import call
 from xnas.io.card import card_of
 from xnas.io.files import PathLike, check_writable, write_atomically
@@ -45,8 +45,7 @@ def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
     # A batch of one would be taken for a constant.
     inputs = flat.inputs(2)
     try:
-        with torch.no_grad():
-            outputs = len(flat(*inputs))
+        tape = record(clone(flat, share=True), call, inputs)
     except Exception as error:
         raise DataError(f"The model fails on the example, with {type(error).__name__}: {error}") from error
     try:
@@ -55,7 +54,7 @@ def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
                 flat,
                 inputs,
                 input_names=flat.names,
-                output_names=_numbered("output", outputs),
+                output_names=_numbered("output", len(tape.outputs)),
                 dynamic_shapes=(tuple({0: "batch"} if batched else None for batched in flat.batched),),
                 verbose=False,
             )
@@ -71,10 +70,12 @@ def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]
         cause = str(error).strip().partition("\n")[0]
-        raise ModelError(
-            f"The model cannot be exported to ONNX: {cause}\nA branch on a tensor's value, a fixed batch size or "
-            "a custom operator is the usual cause."
-        ) from error
+        for op in tape.ops:
+            if op.value_read is not None:
+                cause = f"`{op.name}` branches on a tensor's value ({op.line}). Write it with `torch.where`."
+            elif op.func.namespace != "aten":
+                cause = f"`{op.name}` is a custom operator ({op.line}). Write it with PyTorch's own."
+        raise ModelError(f"The model cannot be exported to ONNX: {cause}") from error
     return content
 
 

@@ -48,13 +48,9 @@ class Subject:
         limit: int | None,
         seed: int,
     ) -> None:
-        self.original = unwrapped(model) if isinstance(model, nn.Module) else model
+        self.original = _checked(model)
         self.dense = clone(self.original, share=True)
-        weight = next(
-            (parameter for parameter in self.dense.parameters() if parameter.is_floating_point()), None
-        )
-        if weight is None or nn.parameter.is_lazy(weight) or weight.is_meta:
-            raise ModelError("The model has no weights. Load them first.")
+        weight = next(parameter for parameter in self.dense.parameters() if parameter.is_floating_point())
         self.device = weight.device
         self.dtype = torch.float64 if weight.dtype == torch.float64 else torch.float32
         self.keep = _matching_modules(self.dense, keep)
@@ -123,6 +119,15 @@ class Subject:
             if not tape.branches or len(paths) == _MOST_PATHS:
                 break
         return list(paths.values())
+
+
+def _checked(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ModelError(f"Expected an ordinary torch.nn.Module, but got a {type(model).__name__}.")
+    weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    if not weights or any(nn.parameter.is_lazy(weight) or weight.is_meta for weight in weights):
+        raise ModelError("The model has no floating-point weights, or some are not set yet. Load them first.")
+    return unwrapped(model)
 
 
 def _matching_modules(model: nn.Module, patterns: Iterable[str]) -> set[str]:

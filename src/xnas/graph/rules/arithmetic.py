@@ -12,7 +12,7 @@ from xnas.graph.trace import Step
 
 
 @rule(
-    "alias clone contiguous detach to _to_copy type_as lift_fresh zeros_like ones_like empty_like full_like "
+    "alias clone contiguous detach to _to_copy type_as zeros_like ones_like empty_like full_like "
     "rand_like randn_like zero fill bernoulli uniform normal dropout native_dropout feature_dropout "
     "alpha_dropout feature_alpha_dropout relu6 hardswish hardsigmoid hardtanh hardshrink softshrink "
     "leaky_relu rrelu elu selu celu gelu silu mish softplus log_sigmoid threshold square"
@@ -85,18 +85,20 @@ def gate(step: Step) -> Tensor:
     return halves[0]
 
 
-@rule(
-    " ".join(
-        f"{kind}{rank}d"
-        for kind in ("max_pool", "avg_pool", "adaptive_max_pool", "adaptive_avg_pool", "upsample_nearest")
-        for rank in (1, 2, 3)
-    )
-    + " upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d"
-    + " _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_nearest_exact2d"
+_RESAMPLERS = (
+    "max_pool{}d max_pool{}d_with_indices max_unpool{}d avg_pool{}d adaptive_max_pool{}d adaptive_avg_pool{}d "
+    "upsample_nearest{}d _upsample_nearest_exact{}d upsample_linear{}d upsample_bilinear{}d upsample_bicubic{}d "
+    "upsample_trilinear{}d _upsample_bilinear{}d_aa _upsample_bicubic{}d_aa"
 )
+
+
+@rule(" ".join(_RESAMPLERS.replace("{}", rank) for rank in "123"))
 def resample(step: Step) -> Tensor:
-    rank = int(step.op.name.removesuffix("_aa")[-2])
-    return step.span(step.labels(step.input), range(-rank, 0))
+    rank = next(int(letter) for letter in step.op.name if letter.isdigit())
+    labels, *indices = (step.span(step.labels(slot), range(-rank, 0)) for slot in step.op.inputs)
+    for other in indices:
+        step.tie(labels, other)
+    return labels
 
 
 @rule("matmul bmm mm scaled_dot_product_attention")
