@@ -26,15 +26,14 @@ def test_it_beats_a_linear_model_on_digits(fitted, digits):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_probabilities_are_calibrated_where_labels_are_noisy(digits, method):
-    train, test, labels, truth = digits
-    random = np.random.default_rng(0)
-    labels, truth = (
-        np.where(random.random(len(y)) < 0.3, random.integers(10, size=len(y)), y) for y in (labels, truth)
-    )
-    probabilities = xnas.PixelHopClassifier(3000, method=method).fit(train, labels).predict_proba(test)
+def test_probabilities_match_the_known_share_of_wrong_labels(stripes, method):
+    images, labels = stripes(4000, (7, 7))
+    wrong = np.random.default_rng(0).random(4000) < 0.2
+    model = xnas.PixelHopClassifier(400, method=method).fit(images, labels ^ wrong)
+    test, truth = stripes(500, (7, 7), seed=1)
+    probabilities = model.predict_proba(test)
     np.testing.assert_allclose(probabilities.sum(1), 1)
-    assert probabilities.max(1).mean() == pytest.approx((probabilities.argmax(1) == truth).mean(), abs=0.08)
+    assert probabilities[np.arange(500), truth].mean() == pytest.approx(0.8, abs=0.04)
 
 
 @settings(max_examples=15)

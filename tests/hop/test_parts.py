@@ -90,7 +90,7 @@ def test_calibration_finds_the_true_temperature_and_doubts_a_few_right_answers()
     labels = torch.multinomial(scores.softmax(1), 1).flatten()
     assert calibrate(scores / 7, labels)[0] == pytest.approx(7, rel=0.05)
     factor, _ = calibrate(torch.eye(2), torch.arange(2))
-    assert 0.6 < float((factor * torch.eye(2)).softmax(1).max()) < 0.9
+    assert 0.6 < float((factor * torch.eye(2)).softmax(1).max()) < 0.95
 
 
 def test_the_split_holds_out_a_share_of_each_class_but_never_all_of_it():

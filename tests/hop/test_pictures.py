@@ -29,7 +29,7 @@ def test_the_tree_joins_every_node_to_its_parent_and_every_hop_shows_its_kernels
     np.testing.assert_allclose(heights.T, [tree.energies_[0][tree.parents_[1]], tree.energies_[1]])
     first, _ = (axes.images[0].get_array() for axes in pictures.kernels(tree).axes)
     kernel = tree.kernels_[0][1].transpose(1, 2, 0)
-    np.testing.assert_allclose(2 * first[:5, 6:11] - 1, kernel / np.abs(kernel).max(), atol=1e-6)
+    np.testing.assert_allclose((first[:5, 6:11] - 0.5) / 0.4, kernel / np.abs(kernel).max(), atol=1e-6)
 
 
 def test_accuracy_against_size_plots_real_fits_and_skips_impossible_ones(fitted, digits):

@@ -14,13 +14,13 @@ Head = tuple[Tensor, Tensor]
 def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, float]:
     """The factor for `scores` with the least log loss on images that were not fitted, and that loss.
 
-    As in Platt's method the labels are softened by one pseudo-count, so that a handful of correct answers
+    As in Platt's method the labels are softened by half a pseudo-count, so that a handful of correct answers
     cannot claim certainty.
     """
 
     def loss(log_factor: float) -> float:
         scaled = scores * math.exp(log_factor)
-        return float(functional.cross_entropy(scaled, labels, label_smoothing=1 / (len(labels) + 1)))
+        return float(functional.cross_entropy(scaled, labels, label_smoothing=0.5 / (len(labels) + 1)))
 
     best = minimize_scalar(loss, bounds=(-5, 6), method="bounded", options={"xatol": 1e-2})
     return math.exp(best.x), best.fun

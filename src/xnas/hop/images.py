@@ -58,10 +58,13 @@ class Images:
         """The function's results for these images, which it sees `batch_size` at a time."""
         return torch.cat([function(self.read(batch)) for batch in batches(rows, batch_size)])
 
+    @torch.inference_mode()
     def map_all(self, function: Callable[[Tensor], Tensor], batch_size: int) -> np.ndarray:
         """The function's results for every image, written straight into one array."""
-        results = np.empty((len(self), function(self.read(slice(1))).shape[1]), np.float32)
-        for start in range(0, len(self), batch_size):
+        first = function(self.read(slice(batch_size))).cpu().numpy()
+        results = np.empty((len(self), first.shape[1]), np.float32)
+        results[:batch_size] = first
+        for start in range(batch_size, len(self), batch_size):
             rows = slice(start, start + batch_size)
             results[rows] = function(self.read(rows)).cpu().numpy()
         return results

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _FLOOR = 1e-3
 # The deviation of a pooling window, in cells.
 _WINDOW_WIDTH = 0.4
 # Children a parent from which one matrix product beats copying the parent for each of them.
-_LARGE_FAMILY = 4
+_LARGE_FAMILY = 6
 _MOST_WEIGHTS = 1 << 28
 
 
@@ -87,28 +88,33 @@ class Hop(nn.Module):
             "bias": self.bias is not None,
         }
 
-    def respond(self, maps: Tensor) -> Tensor:
-        """The `(N, kernels, H, W)` responses, before any pooling."""
+    def respond(self, maps: Tensor, pool: Callable[[Tensor], Tensor] = lambda responses: responses) -> Tensor:
+        """The `(N, kernels, H, W)` responses, after `pool`, which must treat each kernel's map on its own."""
         if self.parents is None:
-            return functional.conv2d(maps, self.weight, self.bias, padding=self.layout.padding)
+            return pool(functional.conv2d(maps, self.weight, self.bias, padding=self.layout.padding))
         if len(self.parents) >= _LARGE_FAMILY * len(set(self.parents)):
-            return by_patches(maps, self.weight, self.parents, self.layout.padding)
-        return by_depthwise(maps, self.weight, self.parent_index, self.layout.padding)
+            return by_patches(maps, self.weight, self.parents, self.layout.padding, pool)
+        return pool(by_depthwise(maps, self.weight, self.parent_index, self.layout.padding))
 
     def forward(self, maps: Tensor, last: bool = False) -> tuple[Tensor, Tensor]:
         """This hop's `(N, n_features)` features, and the next hop's input unless this is the `last`."""
-        responses, pool = self.respond(maps), tuple(self.layout.pool)
+        pool = tuple(self.layout.pool)
         if self.layout.grid is None:
-            pooled = _max_pool(responses, pool)
+            pooled = self.respond(maps, partial(_max_pool, pool=pool))
             return pooled.flatten(1), pooled
+        responses = self.respond(maps)
         mean = self._cell_means(responses)
         magnitude = self._cell_means(responses.abs_()).add_(_FLOOR)
         # |r| + r and |r| − r are twice the positive and the negative part.
         features = torch.cat([magnitude + mean, magnitude - mean], 1).clamp_(min=_FLOOR).sqrt_()
-        return features, responses if last else functional.avg_pool2d(responses, pool).add_(_FLOOR).sqrt_()
+        return features, responses if last else _mean_pool(responses, pool).add_(_FLOOR).sqrt_()
 
     def _cell_means(self, responses: Tensor) -> Tensor:
         _, kernels, height, width = responses.shape
+        if torch.compiler.is_exporting():
+            # ONNX keeps channels first, where one product does the job without moving the responses.
+            windows = self.row_windows[:, None, :, None] * self.column_windows[:, None, :]
+            return (responses.flatten(2) @ windows.reshape(-1, height * width).T).mT.flatten(1)
         rows = self.row_windows @ responses.permute(0, 2, 3, 1).reshape(-1, height, width * kernels)
         return (self.column_windows @ rows.view(-1, width, kernels)).view(-1, self.n_features // 2)
 
@@ -219,7 +225,9 @@ def count_parameters(module: nn.Module) -> int:
 
 
 def take_columns(features: Tensor, columns: Tensor) -> Tensor:
-    """`features[:, columns]`, five times as fast."""
+    """`features[:, columns]`, five times as fast. The columns are distinct and in rising order."""
+    if len(columns) == features.shape[1]:
+        return features
     return features.gather(1, columns.expand(features.shape[0], -1))
 
 
@@ -235,6 +243,12 @@ def _windows(cells: int, length: int) -> Tensor:
     positions = (torch.arange(length, dtype=torch.float32) + 0.5) * cells / length
     distances = positions - (torch.arange(cells) + 0.5).unsqueeze(1)
     return (-0.5 * (distances / _WINDOW_WIDTH).square()).softmax(1)
+
+
+def _mean_pool(responses: Tensor, pool: tuple[int, ...]) -> Tensor:
+    # On few channels, a depthwise convolution is twice as fast as avg_pool2d.
+    kernels = responses.new_full((responses.shape[1], 1, *pool), 1 / math.prod(pool))
+    return functional.conv2d(responses, kernels, stride=pool, groups=len(kernels))
 
 
 def _max_pool(responses: Tensor, pool: tuple[int, ...]) -> Tensor:

@@ -82,14 +82,13 @@ def lag_targets(features: Tensor, labels: Tensor, centres: Tensor) -> Tensor:
 def _rank_features(stack: HopStack, data: TrainingSet, total: int, n_selected: int | None) -> list[Tensor]:
     """For each hop that gets a share of the `total`, its columns with the lowest cross-entropy."""
     everything = torch.arange(stack.n_features, device=data.images.device)
+    blocks = everything.split([hop.n_features for hop in stack.hops])
     candidates = [
-        columns
-        for hop, columns in zip(
-            stack.hops, everything.split([hop.n_features for hop in stack.hops]), strict=True
-        )
+        (len(hop.weight), columns)
+        for hop, columns in zip(stack.hops, blocks, strict=True)
         if math.prod(hop.output_shape[1:]) <= _LARGEST_MAP or hop is stack.hops[-1]
     ]
-    skipped = int(candidates[0][0])
+    skipped = int(candidates[0][1][0])
     rows = data.fitted[: max(100, min(_SAMPLE, 200_000_000 // (stack.n_features - skipped)))]
     first = data.images.map(
         lambda images: stack(images)[:, skipped:], rows[: len(rows) // 16 + 16], stack.batch_size
@@ -105,13 +104,14 @@ def _rank_features(stack: HopStack, data: TrainingSet, total: int, n_selected: i
         data.images.map(quantise, rows, stack.batch_size), data.labels_of(rows), data.classes
     )
     chosen: list[Tensor] = []
-    # Small hops choose first, so that what they leave goes to the others.
-    for waiting, columns in zip(range(len(candidates), 0, -1), sorted(candidates, key=len), strict=True):
-        count = min(len(columns), total // waiting, n_selected or total)
-        total -= count
+    waiting = sum(nodes for nodes, _ in candidates)
+    # Hops share the total by their nodes. Late ones have small maps, and leave what they cannot use.
+    for nodes, columns in reversed(candidates):
+        count = min(len(columns), math.ceil(total * nodes / waiting), n_selected or total)
+        total, waiting = total - count, waiting - nodes
         if count:
-            chosen.append(columns[losses[columns - skipped].topk(count, largest=False).indices])
-    return chosen
+            chosen.append(columns[losses[columns - skipped].topk(count, largest=False).indices.sort().values])
+    return chosen[::-1]
 
 
 def _fit_heads(

@@ -50,7 +50,7 @@ def kernels(model: HopEstimator) -> Figure:
         shown = shown / np.abs(shown).max((1, 2, 3), keepdims=True).clip(min=1e-30)
         coloured = depth == 0 and bank.shape[1] == 3
         tiles = shown.transpose(0, 2, 3, 1)[:, None] if coloured else shown[:, :_MOST_CHANNELS, :, :, None]
-        framed = np.pad((tiles + 1) / 2, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=1)
+        framed = np.pad(0.5 + 0.4 * tiles, [(0, 0), (0, 0), (0, 1), (0, 1), (0, 0)], constant_values=1)
         sheet = np.hstack([np.vstack(column) for column in framed])
         sheets.append(np.broadcast_to(sheet, (*sheet.shape[:2], 3)))
     heights = [8 * len(sheet) / max(sheet.shape[1], 12 * len(sheet) // _MOST_CHANNELS) for sheet in sheets]
