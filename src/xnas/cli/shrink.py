@@ -19,7 +19,7 @@ from xnas.report.terminal import view
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from xnas.structure.shrinking import Result
+    from xnas.structure.result import Result
 
 
 def shrink(

@@ -73,7 +73,7 @@ class Axis:
 
 @dataclass
 class Counter:
-    """An entry of a module's attribute that equals the number of these units that stay."""
+    """An entry of a module's attribute that counts these units."""
 
     module: str
     attribute: str
@@ -85,7 +85,7 @@ class Counter:
 
 @dataclass
 class ChannelGraph:
-    """Everything needed to cut a model. A cut is a Boolean `stays`, indexed by unit."""
+    """Everything needed to change a model's widths. A cut is a Boolean `stays`, indexed by unit."""
 
     unit_count: int
     layers: dict[str, Layer]
@@ -106,25 +106,39 @@ class ChannelGraph:
             stays[group.units[positions]] = False
         return stays
 
-    def cut(self, model: nn.Module, stays: Tensor) -> nn.Module:
-        """Remove channels from a copy of the traced model, in place."""
+    def resize(self, model: nn.Module, copies: Tensor) -> nn.Module:
+        """Change a copy of the traced model in place, so that it has each unit this many times."""
         tensors = named_tensors(model)
         values: dict[str, Tensor] = {}
         for axis in self.axes:
-            if not (kept := stays[axis.units]).all():
+            if (copies[axis.units] != 1).any():
                 value = values.get(axis.tensor, tensors[axis.tensor].detach())
-                values[axis.tensor] = value.index_select(axis.dim, kept.nonzero()[:, 0].to(value.device))
+                values[axis.tensor] = value.index_select(
+                    axis.dim, layout(axis.units, copies)[0].to(value.device)
+                )
         shapes = {name: list(value.shape) for name, value in values.items()}
-        return Plan(shapes=shapes, attributes=self._attributes(model, stays)).apply(model, values)
+        return Plan(shapes=shapes, attributes=self._attributes(model, copies)).apply(model, values)
 
-    def _attributes(self, model: nn.Module, stays: Tensor) -> dict[str, int | list[int]]:
+    def _attributes(self, model: nn.Module, copies: Tensor) -> dict[str, int | list[int]]:
         counts: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
         for counter in self.counters:
-            if counter.guess not in self.wrong_guesses and not (kept := stays[counter.units]).all():
-                counts[counter.module, counter.attribute].setdefault(counter.entry, int(kept.sum()))
+            if counter.guess not in self.wrong_guesses and ((times := copies[counter.units]) != 1).any():
+                counts[counter.module, counter.attribute].setdefault(counter.entry, int(times.sum()))
         attributes: dict[str, int | list[int]] = {}
         for (module, attribute), changed in counts.items():
             old = vars(model.get_submodule(module))[attribute]
             new = [changed.get(entry, value) for entry, value in enumerate(whole_numbers(old))]
             attributes[f"{module}.{attribute}".lstrip(".")] = new[0] if isinstance(old, int) else new
         return attributes
+
+
+def layout(units: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
+    """For each index of a resized axis: the index that it comes from, and which copy it is, from 0.
+
+    Neighbours of one unit, such as the channels of a head or a flattened map, are copied as a block.
+    """
+    blocks, lengths = units.unique_consecutive(return_counts=True)
+    sizes = lengths * copies[blocks]
+    block = torch.repeat_interleave(sizes)
+    offset = torch.arange(len(block)) - (sizes.cumsum(0) - sizes)[block]
+    return (lengths.cumsum(0) - lengths)[block] + offset % lengths[block], offset // lengths[block]

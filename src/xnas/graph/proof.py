@@ -129,7 +129,7 @@ class Prover:
     def _check(self, gone: Mapping[Group, Tensor]) -> _Failure | None:
         stays = self.graph.stays(gone)
         for index, example in enumerate(self.examples):
-            cut = self.graph.cut(clone(self.model, share=True), stays).train(example.training)
+            cut = self.graph.resize(clone(self.model, share=True), stays).train(example.training)
             tape, calls = Tape(), self._calls(example.tape)
             try:
                 record(cut, self.forward, example.batch, tape)
@@ -164,16 +164,14 @@ class Prover:
             layer, x = self.graph.layers[weight], masked[example.tape.ops[at].inputs[0]]
             kept, dim = stays[layer.inputs].to(x.device), layer.geometry.channel_dim
             expected = x.index_select(dim, kept.nonzero()[:, 0])
-            if not _close(expected, cut[tape.ops[cut_at].inputs[0]]):
+            if not close(expected, cut[tape.ops[cut_at].inputs[0]]):
                 return passed
             # Both go on from the same values, so that rounding errors cannot build up.
             masked.step(partial(_on_input, x * along(kept, dim, x.dim())))
             cut.step(partial(_on_input, expected))
         outputs, cut_outputs = masked.finish(), cut.finish()
         return (
-            None
-            if len(outputs) == len(cut_outputs) and all(map(_close, outputs, cut_outputs))
-            else len(calls)
+            None if len(outputs) == len(cut_outputs) and all(map(close, outputs, cut_outputs)) else len(calls)
         )
 
 
@@ -199,7 +197,7 @@ def _without_mixing(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return args[0] if op.name.endswith("dropout") and isinstance(result, Tensor) else result
 
 
-def _close(expected: Tensor, actual: Tensor) -> bool:
+def close(expected: Tensor, actual: Tensor) -> bool:
     if expected.shape != actual.shape:
         return False
     if not expected.is_floating_point() or expected.numel() == 0:

@@ -25,17 +25,24 @@ _LARGEST_BATCH = 64
 
 
 def draw(
-    data: Any, seed: int, device: torch.device, *, limit: int | None = None, opaque: bool = False
+    data: Any,
+    seed: int,
+    device: torch.device,
+    *,
+    limit: int | None = None,
+    plenty: int = 1,
+    opaque: bool = False,
 ) -> list[Batch]:
     """At most `limit` samples in random order, in batches that suit the device.
 
+    Without a limit, `plenty` times the usual number are drawn, if memory allows.
     With `opaque`, batches are meant for the user's own forward function and keep their form.
     """
     generator = torch.Generator().manual_seed(seed)
     samples: list[Batch] = []
     count = 0
     for batch in _batches(data, generator, opaque):
-        most = limit or usual_limit(batch)
+        most = limit or usual_limit(batch, plenty)
         pieces = (
             [batch[at : at + 1] for at in range(min(batch.size, most - count))]
             if batch.divisible
@@ -64,9 +71,9 @@ def _values(batch: Batch) -> int:
     return max(1, sum(tensor.numel() for tensor in leaves(batch.inputs)) // max(1, batch.size))
 
 
-def usual_limit(batch: Batch) -> int:
+def usual_limit(batch: Batch, plenty: int = 1) -> int:
     most = _MOST_SMALL_SAMPLES if _values(batch) <= _SMALL_SAMPLE else MOST_SAMPLES
-    return max(2, min(most, _MOST_VALUES // _values(batch)))
+    return max(2, min(most * plenty, _MOST_VALUES // _values(batch)))
 
 
 def _batches(data: Any, generator: torch.Generator, opaque: bool) -> Iterator[Batch]:
@@ -109,16 +116,18 @@ def _is_pair(data: Any) -> bool:
         or not all(isinstance(part, Tensor | np.ndarray) for part in data)
     ):
         return False
-    return (data[0].ndim, data[0].dtype) != (data[1].ndim, data[1].dtype)
+    alike = (data[0].ndim, data[0].dtype) == (data[1].ndim, data[1].dtype)
+    return data[0].shape[:1] == data[1].shape[:1] and (isinstance(data, tuple) or not alike)
 
 
 def _as_batch(batch: Any, opaque: bool, divisible: bool) -> Batch:
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     batch = substitute(substitute(batch, np.ndarray, torch.tensor), Tensor, Tensor.detach)
     inputs, targets = batch, None
-    if not opaque and isinstance(batch, list | tuple) and batch:
-        inputs = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0]
+    if isinstance(batch, list | tuple) and batch:
         targets = batch[1] if len(batch) > 1 and isinstance(batch[1], Tensor) else None
+        if not opaque:
+            inputs = dict(batch[0]) if isinstance(batch[0], Mapping) else batch[0]
     size = next((len(tensor) for tensor in leaves(inputs) if tensor.dim()), None)
     if size is None:
         raise DataError(

@@ -11,17 +11,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from xnas.graph.channels import ChannelGraph, Group, Layer
 from xnas.graph.factorized import Kind
+from xnas.structure.costs import Array, Cost, Costs, terms, width_step
 from xnas.structure.curves import Curves
-
-Array = NDArray[np.float64]
-Cost = Array
-"""MACs and parameters."""
 
 
 @dataclass
@@ -60,7 +56,7 @@ def allocate(
 
 def sizes(most: int, width: int = 1) -> list[int]:
     """Counts below `most`, falling, for which `width` channels each add up to a size that hardware likes."""
-    step = 8 if most * width >= 32 else 4 if most * width >= 16 else 1
+    step = width_step(most * width)
     return [
         count
         for count in range(most - 1, 0, -1)
@@ -69,29 +65,13 @@ def sizes(most: int, width: int = 1) -> list[int]:
 
 
 class _Forms:
-    """A layer whole or factorised. Each form costs `a·inputs·outputs + b·inputs + c·outputs`."""
+    """A layer whole, and then factorised in each way."""
 
     def __init__(self, layer: Layer, ranks: dict[Kind, Tensor]) -> None:
-        inputs, outputs, geometry = len(layer.inputs), len(layer.outputs), layer.geometry
-        whole = np.array([layer.macs, inputs * outputs * geometry.taps / geometry.groups]) / (
-            inputs * outputs
-        )
-        nothing = np.zeros(2)
-        self.factors: list[tuple[Kind, int] | None] = [None]
-        terms = [(nothing, nothing, whole * inputs) if layer.whole_groups else (whole, nothing, nothing)]
-        losses = [0.0]
-        for kind, curve in ranks.items():
-            first, second = whole, np.array([layer.rows, 1])
-            if kind == "spatial":
-                first, second = (
-                    np.array([layer.half_rows, 1]) * geometry.kernel[0],
-                    second * geometry.kernel[1],
-                )
-            for rank in sizes(len(curve) - 1):
-                self.factors.append((kind, rank))
-                terms.append((nothing, first * rank, second * rank))
-                losses.append(float(curve[rank]))
-        self.terms, self.losses = np.array(terms), np.array(losses)
+        factors = [(kind, rank) for kind, curve in ranks.items() for rank in sizes(len(curve) - 1)]
+        self.factors = [None, *factors]
+        self.terms = np.array([terms(layer, factor) for factor in self.factors])
+        self.losses = np.array([0.0, *(float(ranks[kind][rank]) for kind, rank in factors)])
 
 
 class _Walk:
@@ -107,37 +87,14 @@ class _Walk:
         self.groups = [group for group in curves.removals if group.frozen is None]
         self.layers = list(graph.layers.values())
         self.forms = [_Forms(layer, curves.ranks.get(layer.weight, {})) for layer in self.layers]
-        self.terms = np.array([forms.terms[0] for forms in self.forms]).reshape(-1, 3, 2)
-        self.widths = np.array([(len(layer.inputs), len(layer.outputs)) for layer in self.layers], float)
+        self.costs = Costs(graph, self.groups, parameters)
         self.choices = [len(group.units) for group in self.groups] + [0] * len(self.layers)
         self.counts = [np.array(sizes(len(group.units), group.width), int) for group in self.groups]
         self.losses = [curves.removals[group].losses.numpy()[::-1] for group in self.groups]
-
-        marker = torch.full((graph.unit_count,), len(self.groups))
-        for index, group in enumerate(self.groups):
-            marker[group.units[0]] = index
-
-        def appearances(units: Tensor) -> Array:
-            """How many of these channels one unit of each group is."""
-            return np.bincount(marker[units].numpy(), minlength=len(self.groups) + 1)[:-1].astype(float)
-
-        self.shares = np.array(
-            [(appearances(layer.inputs), appearances(layer.outputs)) for layer in self.layers]
-        )
-        self.shares = self.shares.reshape(len(self.layers), 2, len(self.groups)).transpose(2, 0, 1)
-        self.touched = [np.flatnonzero(shares.any(1)) for shares in self.shares]
         self.touching = defaultdict(list)
-        for index, layers in enumerate(self.touched):
+        for group, layers in enumerate(self.costs.touched):
             for layer in layers:
-                self.touching[layer].append(index)
-        self.unit_cost = np.zeros((len(self.groups), 2))
-        for macs, units in graph.products:
-            self.unit_cost[:, 0] += macs / len(units) * appearances(units)
-        for axis in graph.axes:
-            if axis.tensor not in graph.layers:
-                self.unit_cost[:, 1] += (
-                    parameters.get(axis.tensor, 0) / len(axis.units) * appearances(axis.units)
-                )
+                self.touching[layer].append(group)
         self.loss, self.floor = 0.0, -np.inf
         self.rates = np.array(
             [self._best(variable).rate for variable in range(len(self.groups) + len(self.layers))]
@@ -155,11 +112,11 @@ class _Walk:
     def make(self, move: _Move) -> None:
         self.cost, self.loss = self.cost - move.savings, self.loss + move.loss
         if move.variable < len(self.groups):
-            self.widths -= self.shares[move.variable] * (self.choices[move.variable] - move.choice)
-            changed = self.touched[move.variable].tolist()
+            self.costs.add(move.variable, move.choice - self.choices[move.variable])
+            changed = self.costs.touched[move.variable].tolist()
         else:
             changed = [move.variable - len(self.groups)]
-            self.terms[changed[0]] = self.forms[changed[0]].terms[move.choice]
+            self.costs.terms[changed[0]] = self.forms[changed[0]].terms[move.choice]
         self.choices[move.variable] = move.choice
         neighbours = {group for layer in changed for group in self.touching[layer]}
         for stale in neighbours | {len(self.groups) + layer for layer in changed}:
@@ -182,17 +139,12 @@ class _Walk:
         """What the variable can become, and the loss and the savings of each choice."""
         if variable >= len(self.groups):
             layer = variable - len(self.groups)
-            forms, form, (inputs, outputs) = self.forms[layer], self.choices[variable], self.widths[layer]
-            costs = np.array([inputs * outputs, inputs, outputs]) @ forms.terms
+            forms, form = self.forms[layer], self.choices[variable]
+            costs = self.costs.of_forms(layer, forms.terms)
             return np.arange(len(costs)), forms.losses - forms.losses[form], costs[form] - costs
-        kept, layers = self.choices[variable], self.touched[variable]
+        kept, losses = self.choices[variable], self.losses[variable]
         counts = self.counts[variable][self.counts[variable] < kept]
-        (inputs, outputs), (per_input, per_output) = self.widths[layers].T, self.shares[variable, layers].T
-        a, b, c = self.terms[layers].transpose(1, 0, 2)
-        slope = (per_input * outputs + per_output * inputs) @ a + per_input @ b + per_output @ c
-        removed = (kept - counts)[:, None]
-        savings = removed * (slope + self.unit_cost[variable]) - removed**2 * ((per_input * per_output) @ a)
-        return counts, self.losses[variable][counts] - self.losses[variable][kept], savings
+        return counts, losses[counts] - losses[kept], -self.costs.of_adding(variable, counts - kept)
 
     def _best(self, variable: int) -> _Move:
         choices, losses, savings = self._moves(variable)

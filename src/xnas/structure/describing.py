@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from torch import nn
+from torch import Tensor, nn
 
 from xnas.graph.channels import ChannelGraph, Layer
+from xnas.graph.factorized import Kind
 from xnas.graph.labels import Cause
 from xnas.report.data import Frozen, LayerReport, Size
-from xnas.structure.allocation import Allocation
 from xnas.structure.subject import Subject
 
 
@@ -38,12 +38,14 @@ def layer_reports(graph: ChannelGraph) -> dict[str, LayerReport]:
     }
 
 
-def changed_layers(graph: ChannelGraph, allocation: Allocation) -> list[LayerReport]:
-    entries, stays = layer_reports(graph), graph.stays(allocation.gone)
+def changed_layers(
+    graph: ChannelGraph, copies: Tensor, factors: dict[str, tuple[Kind, int]]
+) -> list[LayerReport]:
+    entries = layer_reports(graph)
     for weight, entry in entries.items():
-        entry.inputs_after = int(stays[graph.layers[weight].inputs].sum())
-        entry.outputs_after = int(stays[graph.layers[weight].outputs].sum())
-        entry.factorization, entry.rank = allocation.factors.get(weight, (None, None))
+        entry.inputs_after = int(copies[graph.layers[weight].inputs].sum())
+        entry.outputs_after = int(copies[graph.layers[weight].outputs].sum())
+        entry.factorization, entry.rank = factors.get(weight, (None, None))
     return list(entries.values())
 
 

@@ -11,29 +11,23 @@ from xnas.graph.labels import Cause
 from xnas.graph.plan import Plan
 from xnas.report.data import Size
 from xnas.report.text import amount
-from xnas.structure.allocation import Allocation, Cost, allocate
-from xnas.structure.budget import Budget, upper_bound
+from xnas.structure.allocation import Allocation, allocate
+from xnas.structure.budget import NOUNS, Budget, as_cost, bounds
+from xnas.structure.costs import Cost
 from xnas.structure.curves import Curves, factor_kinds
 from xnas.structure.describing import frozen_channels, original_size, size_of
 from xnas.structure.removal import Removal
 from xnas.structure.subject import Subject
 
-_NOUNS = {"macs": "MACs", "params": "parameters"}
-
 
 class Planner:
-    def __init__(self, subject: Subject, budgets: dict[str, Budget], factorize: bool) -> None:
+    def __init__(self, subject: Subject, macs: Budget | None, params: Budget | None, factorize: bool) -> None:
         self.subject, self.factorize = subject, factorize
         self.before = original_size(subject)
-        self.bound = np.array(
-            [
-                upper_bound(name, budgets[name], getattr(self.before, name)) if name in budgets else np.inf
-                for name in _NOUNS
-            ]
-        )
+        self.bound = bounds(macs, params, self.before)
         # Folding a parametrisation has already taken some parameters away.
         self._parameters = {name: parameter.numel() for name, parameter in subject.dense.named_parameters()}
-        self._start = _cost(Size(self.before.macs, sum(self._parameters.values())))
+        self._start = as_cost(Size(self.before.macs, sum(self._parameters.values())))
 
     def check_reach(self) -> None:
         """Refuse a hopeless budget before any time is spent on the data. Flat curves lead straight to the floor."""
@@ -53,8 +47,10 @@ class Planner:
             allocation = self._allocate(curves, aim)
             if not subject.prover.prove(allocation.gone):
                 continue
-            sketch = subject.graph.cut(clone(subject.dense, share=True), subject.graph.stays(allocation.gone))
-            cost = _cost(size_of(subject, factor_plan(subject, allocation).apply(sketch)))
+            sketch = subject.graph.resize(
+                clone(subject.dense, share=True), subject.graph.stays(allocation.gone)
+            )
+            cost = as_cost(size_of(subject, factor_plan(subject, allocation).apply(sketch)))
             if (cost <= self.bound).all():
                 return allocation
             if (allocation.cost > aim).any():
@@ -66,7 +62,7 @@ class Planner:
 
     def _out_of_reach(self, smallest: Cost) -> BudgetError:
         index = int((smallest > self.bound).argmax())
-        name, noun = list(_NOUNS.items())[index]
+        name, noun = list(NOUNS.items())[index]
         least = int(smallest[index])
         fraction = min(1, np.ceil(least / getattr(self.before, name) * 1000) / 1000)
         lines = [
@@ -85,7 +81,3 @@ def factor_plan(subject: Subject, allocation: Allocation) -> Plan:
     return Plan(
         factors={subject.graph.layers[weight].name: factor for weight, factor in allocation.factors.items()}
     )
-
-
-def _cost(size: Size) -> Cost:
-    return np.array([size.macs, size.params], float)

@@ -21,7 +21,6 @@ from xnas.structure.calibration import Statistics, choose_rows
 from xnas.structure.fitting import Activation, LayerFit, Observation, reciprocal
 from xnas.structure.lockstep import Lockstep
 from xnas.structure.quadratic import sensitivity
-from xnas.structure.sinks import Sink
 from xnas.structure.subject import Subject
 
 _ROWS, _TARGET_VALUES = 48_000, 32_000_000
@@ -87,15 +86,15 @@ class Refit:
             seen = Observation(geometry, student[op.inputs[0]], y.shape, rows, weights, target)
             if sinks[0].shortcut and sinks[1].shortcut:
                 # The last layer of a residual branch also makes up for the error on the shortcut.
-                ideal = _rows(teacher[sinks[0].shortcut], sinks[0])[rows].index_select(1, outputs)
-                actual = _rows(student[sinks[1].shortcut], sinks[1])[rows]
+                ideal = sinks[0].rows(teacher[sinks[0].shortcut])[rows].index_select(1, outputs)
+                actual = sinks[1].rows(student[sinks[1].shortcut])[rows]
                 target += (ideal - actual) * reciprocal(gain)
             if sinks[0].activation is not None and sinks[1].activation is not None:
                 teacher.advance(sinks[0].activation)
                 drive = teacher[teacher.tape.ops[teacher.position].inputs[0]]
                 function = _function(student.tape.ops[sinks[1].activation])
                 seen.activation = Activation(
-                    function, gain, _rows(drive, sinks[0])[rows].index_select(1, outputs)
+                    function, gain, sinks[0].rows(drive)[rows].index_select(1, outputs)
                 )
             yield seen
 
@@ -151,10 +150,6 @@ class Refit:
             for name, value in values.items():
                 copy[name].copy_(value)
         return fitted.factors
-
-
-def _rows(tensor: Tensor, sink: Sink) -> Tensor:
-    return tensor.movedim(sink.channel_dim, -1).flatten(0, -2)
 
 
 def _function(op: Op) -> Callable[[Tensor], Tensor]:

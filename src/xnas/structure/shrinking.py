@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from xnas.errors import BudgetError, DataError, ModelError
+from xnas.errors import DataError, ModelError
 from xnas.graph.cloning import clone, match_original
 from xnas.graph.tape import Forward, leaves, named_tensors, substitute
 from xnas.report.data import Report
@@ -26,13 +25,8 @@ from xnas.structure.planning import Planner, factor_plan
 from xnas.structure.portions import Portions, apportion
 from xnas.structure.quadratic import Quadratic
 from xnas.structure.refit import Refit
+from xnas.structure.result import Result
 from xnas.structure.subject import Subject, isolated
-
-
-@dataclass
-class Result:
-    model: nn.Module
-    report: Report
 
 
 def shrink(
@@ -73,15 +67,12 @@ def shrink(
         BudgetError: The budget is out of reach. The message gives the smallest that is not.
     """
     started = time.perf_counter()
-    budgets = {name: budget for name, budget in (("macs", macs), ("params", params)) if budget is not None}
-    if not budgets:
-        raise BudgetError("Give a budget, such as macs=0.5 or params=0.5.")
     if score not in ("data", "weights"):
         raise DataError(f'score must be "data" or "weights", not {score!r}.')
     bars = Progress(progress)
     with isolated(seed):
         subject = Subject(model, data, forward, keep, max_samples, seed)
-        planner = Planner(subject, budgets, factorize)
+        planner = Planner(subject, macs, params, factorize)
         planner.check_reach()
         if score == "data":
             portions = apportion(subject)
@@ -92,7 +83,7 @@ def shrink(
         _check_runs(subject, student)
         report = Report(
             before=planner.before,
-            layers=changed_layers(subject.graph, allocation),
+            layers=changed_layers(subject.graph, subject.graph.stays(allocation.gone), allocation.factors),
             frozen=frozen_channels(subject.graph),
             samples=portions.samples,
             after=size_of(subject, student),
@@ -111,7 +102,7 @@ def _from_data(
     curves.trials.correct_curves(subject, data.trials, seed, bars)
     allocation = planner.plan(curves)
     stays = subject.graph.stays(allocation.gone)
-    student = subject.graph.cut(clone(subject.dense), stays)
+    student = subject.graph.resize(clone(subject.dense), stays)
     if allocation.factors or not stays.all():
         pairs = Refit(subject, student, stays, statistics, data.fit, seed).run(allocation.factors, bars)
         _put_in_factors(subject, student, allocation, pairs)
@@ -121,7 +112,7 @@ def _from_data(
 
 def _from_weights(subject: Subject, planner: Planner, bars: Progress) -> tuple[Allocation, nn.Module]:
     allocation = planner.plan(score_moves(subject, None, planner.factorize, bars))
-    student = subject.graph.cut(clone(subject.dense), subject.graph.stays(allocation.gone))
+    student = subject.graph.resize(clone(subject.dense), subject.graph.stays(allocation.gone))
     _put_in_factors(subject, student, allocation, {})
     return allocation, student
 

@@ -32,16 +32,16 @@ class Sink:
         gain = torch.ones_like(rows[0])
         for op in self.scalings:
             if op.name == "mul":
-                gain = (
-                    gain
-                    * next(
-                        scale for slot in op.inputs if (scale := _constant(tape, slot)) is not None
-                    ).flatten()
-                )
+                [scale] = (value for slot in op.inputs if (value := _constant(tape, slot)) is not None)
+                gain = gain * scale.flatten()
             else:
                 gain = gain * torch.rsqrt(tape.constants[op.argument("running_var")] + op.argument("eps"))
                 gain = gain if op.argument("weight") is None else gain * tape.constants[op.argument("weight")]
         return gain
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """The shortcut, or the activation's input or output, with rows in the order of the layer's."""
+        return tensor.movedim(self.channel_dim, -1).flatten(0, -2)
 
 
 def find_sinks(tape: Tape) -> dict[str, Sink]:

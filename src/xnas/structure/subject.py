@@ -47,6 +47,7 @@ class Subject:
         keep: Iterable[str],
         limit: int | None,
         seed: int,
+        plenty: int = 1,
     ) -> None:
         self.original = _checked(model)
         self.dense = clone(self.original, share=True)
@@ -58,7 +59,7 @@ class Subject:
         self.plain = Plan(plain=[name for name in hiding if name not in self.keep])
         self.dense = self.plain.apply(clone(self.dense, share=True, dtype=self.dtype).eval())
         self.forward = forward or call
-        self.batches = draw(data, seed, self.device, limit=limit, opaque=forward is not None)
+        self.batches = draw(data, seed, self.device, limit=limit, plenty=plenty, opaque=forward is not None)
         self.examples = self._examples()
         self.graph = channel_graph(self.dense, self.examples, self.keep)
         self.prover = Prover(self.dense, self.forward, self.examples, self.graph)
