@@ -7,45 +7,29 @@ from typer import Argument, Option
 
 from xnas.cli import options
 from xnas.cli.output import show
+from xnas.cli.source import Source, takes_model
 from xnas.errors import DataError
 from xnas.report.terminal import table
 from xnas.report.text import literal
 
 
+@takes_model
 def evaluate(
-    model: options.Model,
+    source: Source,
     data: Annotated[
         Path, Option(help="A folder of class folders, or the test split of an .npz file or of IDX files.")
     ],
-    classes: options.Classes = None,
-    weights: options.Weights = None,
-    architecture: options.Architecture = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a classifier's accuracy."""
     import torch
 
-    from xnas.cli.opened import Opened
     from xnas.io.arrays import ArrayImages, holds_arrays, outputs_of, read_test_arrays
     from xnas.io.images import find_images
 
     arrays = read_test_arrays(data) if holds_arrays(data) else None
     images = [] if arrays else find_images(data)
-    opened = Opened(
-        model,
-        images,
-        weights=weights,
-        architecture=architecture,
-        classes=classes,
-        size=size,
-        mean=mean,
-        std=std,
-        device=device,
-    )
+    opened = source.open(images)
     if arrays:
         batches = opened.all_scores(ArrayImages(arrays.images, opened.preprocessing), "Evaluating")
         outputs = opened.scores(opened.example()).shape[1]
@@ -65,36 +49,19 @@ def evaluate(
     show(result, view, as_json)
 
 
+@takes_model
 def predict(
-    model: options.Model,
+    source: Source,
     images: Annotated[list[Path], Argument(metavar="IMAGES...", help="Image files or folders.")],
     top: Annotated[int, Option(min=1, help="How many classes to list for each image.")] = 1,
-    classes: options.Classes = None,
-    weights: options.Weights = None,
-    architecture: options.Architecture = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    device: options.Device = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Name the class of each image."""
-    from xnas.cli.opened import Opened
     from xnas.io.classes import display_name
     from xnas.io.images import find_images
 
     paths = [path for place in images for path in find_images(place)]
-    opened = Opened(
-        model,
-        paths,
-        weights=weights,
-        architecture=architecture,
-        classes=classes,
-        size=size,
-        mean=mean,
-        std=std,
-        device=device,
-    )
+    opened = source.open(paths)
     rows = (
         row for scores in opened.all_scores(opened.dataset(paths), "Predicting") for row in scores.softmax(1)
     )

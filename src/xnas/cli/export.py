@@ -5,26 +5,24 @@ from pathlib import Path
 import xnas
 from xnas.cli import options
 from xnas.cli.output import show
+from xnas.cli.source import Source, takes_model
 from xnas.errors import XnasError
 from xnas.io.files import check_writable
 from xnas.report.text import literal
 
 
+@takes_model
 def export(
-    model: options.Model,
+    source: Source,
     output: options.Output,
-    weights: options.Weights = None,
-    architecture: options.Architecture = None,
-    size: options.Size = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model as ONNX, for any batch size, and check it in ONNX Runtime."""
     check_writable(output)
-    if output.resolve() in {Path(source).resolve() for source in (model, weights) if source}:
+    if output.resolve() in {Path(file).resolve() for file in (source.name, source.weights) if file}:
         raise XnasError(f"{output} is the model itself. Write the ONNX form to another file.")
-    from xnas.cli.opened import Opened
 
-    opened = Opened(model, weights=weights, architecture=architecture, size=size, device="cpu")
+    opened = source.open()
     xnas.export(opened.model, opened.example(), output)
     shape = list(opened.preprocessing.input_size)
     message = f"Wrote {output}, which takes (batch, {str(shape)[1:-1]}). ONNX Runtime agrees with PyTorch."

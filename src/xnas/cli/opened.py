@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from xnas.cli.output import warn
+from xnas.cli.source import Source
 from xnas.errors import DataError, ModelError
 from xnas.graph.replay import Player
 from xnas.graph.tape import named_tensors
 from xnas.io.batches import call
 from xnas.io.card import Card, Preprocessing, card_of, first_channels, set_card
 from xnas.io.classes import class_folders, outputs_for, read_classes
+from xnas.io.devices import device_named
 from xnas.io.images import Images, opened
 from xnas.io.models import open_model
 from xnas.io.samples import batch_size
@@ -28,24 +30,12 @@ _LARGEST_NATIVE_SIDE = 512
 
 
 class Opened:
-    def __init__(
-        self,
-        name: str,
-        images: Sequence[Path] = (),
-        *,
-        weights: Path | None = None,
-        architecture: str | None = None,
-        classes: Path | None = None,
-        size: str | None = None,
-        mean: str | None = None,
-        std: str | None = None,
-        device: str | None = None,
-    ) -> None:
-        self.device = _device(device)
-        self.model = open_model(name, weights, architecture).to(self.device)
+    def __init__(self, source: Source, images: Sequence[Path]) -> None:
+        self.device = device_named(source.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.model = open_model(source.name, source.weights, source.architecture).to(self.device)
         card = card_of(self.model)
-        self.preprocessing = _preprocessing(self.model, card.preprocessing, images, size, mean, std)
-        self.classes = read_classes(classes) if classes else card.classes
+        self.preprocessing = _preprocessing(self.model, card.preprocessing, images, source)
+        self.classes = read_classes(source.classes) if source.classes else card.classes
         set_card(self.model, Card(self.preprocessing, self.classes))
         floats = (tensor.dtype for tensor in named_tensors(self.model).values() if tensor.is_floating_point())
         self.dtype = next(floats, torch.float32)
@@ -90,21 +80,10 @@ class Opened:
         return Images(images, self.preprocessing, labels)
 
 
-def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise DataError(f"The device {name!r} cannot be used ({error}). Try `--device cpu`.") from error
-
-
 def _preprocessing(
-    model: nn.Module,
-    own: Preprocessing | None,
-    images: Sequence[Path],
-    size: str | None,
-    mean: str | None,
-    std: str | None,
+    model: nn.Module, own: Preprocessing | None, images: Sequence[Path], source: Source
 ) -> Preprocessing:
+    size, mean, std = source.size, source.mean, source.std
     channels = own.input_size[0] if own else first_channels(model) or 3
     try:
         given: dict[str, Any] = {

@@ -11,6 +11,7 @@ from typer import Option
 import xnas
 from xnas.cli import options
 from xnas.cli.output import show, warn
+from xnas.cli.source import Source, takes_model
 from xnas.errors import BudgetError, DataError, ModelError, XnasError
 from xnas.io.files import check_writable
 from xnas.report.progress import Progress
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
     from xnas.structure.result import Result
 
 
+@takes_model
 def shrink(
-    model: options.Model,
+    source: Source,
     data: options.Data,
     output: options.Output,
     macs: Annotated[
@@ -38,13 +40,6 @@ def shrink(
         str, Option(help="`weights` chooses without looking at the images, and fits nothing.")
     ] = "data",
     max_images: options.MaxImages = None,
-    classes: options.Classes = None,
-    weights: options.Weights = None,
-    architecture: options.Architecture = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    device: options.Device = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
@@ -52,23 +47,12 @@ def shrink(
     if macs is None and params is None:
         raise BudgetError("Give a budget, such as `--macs 0.5` or `--params 5M`.")
     check_writable(output)
-    if weights is not None and output.resolve() == weights.resolve():
+    if source.weights is not None and output.resolve() == source.weights.resolve():
         raise XnasError(f"{output} holds the original weights. Write the result to another file.")
-    from xnas.cli.opened import Opened
     from xnas.io.images import find_images
 
     images = find_images(data)
-    opened = Opened(
-        model,
-        images,
-        weights=weights,
-        architecture=architecture,
-        classes=classes,
-        size=size,
-        mean=mean,
-        std=std,
-        device=device,
-    )
+    opened = source.open(images)
     settings: dict[str, Any] = {
         "keep": keep or (),
         "factorize": factorize,
@@ -89,38 +73,21 @@ def shrink(
     warn(f"Wrote {output}")
 
 
+@takes_model
 def inspect(
-    model: options.Model,
+    source: Source,
     data: options.Data,
     keep: options.Keep = None,
     max_images: options.MaxImages = 512,
-    classes: options.Classes = None,
-    weights: options.Weights = None,
-    architecture: options.Architecture = None,
-    size: options.Size = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    device: options.Device = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,
 ) -> None:
     """Show each layer's cost, DI and deleterious channels, and whether it can be cut."""
-    from xnas.cli.opened import Opened
     from xnas.io.classes import class_folders
     from xnas.io.images import find_images
 
     images = find_images(data)
-    opened = Opened(
-        model,
-        images,
-        weights=weights,
-        architecture=architecture,
-        classes=classes,
-        size=size,
-        mean=mean,
-        std=std,
-        device=device,
-    )
+    opened = source.open(images)
     labels = None
     # DI does not care which output a class is, and images outside class folders simply have no labels.
     with suppress(DataError):

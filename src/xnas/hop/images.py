@@ -90,13 +90,6 @@ class Images:
         return self
 
 
-def device_named(name: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise DataError(f"The device {name!r} cannot be used ({error}). Try 'cpu'.") from error
-
-
 def batches(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """The fewest batches of at most `size` rows, all about equally long."""
     return np.array_split(rows, math.ceil(len(rows) / size))

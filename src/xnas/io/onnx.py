@@ -40,6 +40,9 @@ def export(model: Any, example: Any, path: PathLike, *, forward: Forward | None 
 
 def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
     module = module_of(model)
+    if isinstance(example, np.ndarray) and hasattr(model, "module_input"):
+        # An array for a classifier is laid out as for its `predict`.
+        example = model.module_input(example[:3])
     example = substitute(dict(example) if isinstance(example, Mapping) else example, np.ndarray, torch.tensor)
     flat = _Flat(clone(module, dtype=torch.float32).cpu(), example, forward or call).eval()
     # A batch of one would be taken for a constant.

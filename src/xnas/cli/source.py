@@ -1,0 +1,63 @@
+"""The options with which every command names a model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_type_hints
+
+from typer import Argument, Option
+
+from xnas.cli.options import Device
+
+if TYPE_CHECKING:
+    from xnas.cli.opened import Opened
+
+
+def _option(*names: str, help: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="The model")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: Annotated[
+        str,
+        Argument(
+            metavar="MODEL", help="timm/NAME, torchvision/NAME, file.py:function, or a file that xnas saved."
+        ),
+    ]
+    weights: Annotated[Path | None, _option(help="A safetensors file or a PyTorch state dict.")] = None
+    architecture: Annotated[
+        str | None, _option("--model", help="file.py:function, for a saved model of your own class.")
+    ] = None
+    classes: Annotated[Path | None, _option(help="A text file whose line i names output i.")] = None
+    size: Annotated[str | None, _option(help="The input size, as 224 or HEIGHTxWIDTH.")] = None
+    mean: Annotated[str | None, _option(help="As 0.5 or 0.485,0.456,0.406.")] = None
+    std: Annotated[str | None, _option(help="As 0.5 or 0.229,0.224,0.225.")] = None
+    device: Device = None
+
+    def open(self, images: Sequence[Path] = ()) -> Opened:
+        from xnas.cli.opened import Opened
+
+        return Opened(self, images)
+
+
+def takes_model(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `Source` in place of the command's first parameter."""
+
+    @wraps(command)
+    def gathering(**arguments: Any) -> None:
+        command(Source(**{field.name: arguments.pop(field.name) for field in fields(Source)}), **arguments)
+
+    hints = get_type_hints(Source, include_extras=True) | get_type_hints(command, include_extras=True)
+    name, *shared = inspect.signature(Source).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [
+        each.replace(kind=each.KEYWORD_ONLY, annotation=hints[each.name]) for each in (name, *own, *shared)
+    ]
+    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathering
