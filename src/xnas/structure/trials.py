@@ -77,7 +77,9 @@ class Trials:
             return
         effects = self._measure(subject, batches, seed, progress)
         predicted = torch.stack([curve[at] for curve, at in self._points])
-        ratios = (effects.cpu().double().square().mean(0) / predicted).log()
+        # A few samples have huge gradients. The mean size is far steadier than the mean square, and one constant
+        # apart from it, which the median below takes out.
+        ratios = (effects.cpu().double().abs().mean(0).square() / predicted).log()
         if not (known := ratios.isfinite()).any():
             return
         # Few samples give noisy ratios, so each is drawn towards the usual one.
