@@ -28,7 +28,8 @@ TIMM = """resnet50 resnext50_32x4d seresnet50 res2net50_26w_4s regnety_008 dense
 mobilenetv1_100 mobilenetv2_100 mobilenetv3_large_100 mnasnet_100 efficientnet_b0 ghostnet_100 convnext_tiny
 cspdarknet53 hrnet_w18_small deit_tiny_patch16_224 vit_small_patch16_224 swin_tiny_patch4_window7_224
 mobilevit_s mixer_s16_224 poolformer_s12 resnet50_gn"""
-TORCHVISION = "shufflenet_v2_x1_0 squeezenet1_1 googlenet alexnet deeplabv3_mobilenet_v3_large lraspp_mobilenet_v3_large"
+TORCHVISION = """shufflenet_v2_x1_0 squeezenet1_1 googlenet alexnet deeplabv3_mobilenet_v3_large
+lraspp_mobilenet_v3_large"""
 HUGGING_FACE = "microsoft/resnet-50 google/vit-base-patch16-224"
 NAMES = [f"timm/{name}" for name in TIMM.split()] + [f"torchvision/{name}" for name in TORCHVISION.split()]
 
@@ -71,14 +72,10 @@ def peer(model, x):
     pruned = copy.deepcopy(model)
     outputs = shapes(model, x[:1])[0][1]
     heads = [
-        layer
-        for layer in pruned.modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs
+        layer for layer in pruned.modules() if isinstance(layer, nn.Linear | nn.Conv2d) and len(layer.weight) == outputs
     ]
     importance = torch_pruning.importance.GroupMagnitudeImportance(p=2)
-    torch_pruning.pruner.BasePruner(
-        pruned, x[:1], importance, pruning_ratio=0.25, ignored_layers=heads
-    ).step()
+    torch_pruning.pruner.BasePruner(pruned, x[:1], importance, pruning_ratio=0.25, ignored_layers=heads).step()
     assert shapes(pruned, x[:1]) == shapes(model, x[:1])
     return "runs"
 
@@ -99,9 +96,7 @@ def seconds(function, *arguments):
 
 def main(names):
     warnings.simplefilter("ignore")
-    print(
-        "| Model | Forward pass | Tracing and proof | Budget 60% | Budget 75%, channels only | Torch-Pruning |"
-    )
+    print("| Model | Forward pass | Tracing and proof | Budget 60% | Budget 75%, channels only | Torch-Pruning |")
     print("|---|---|---|---|---|---|")
     for name in names:
         torch.manual_seed(0)

@@ -30,9 +30,7 @@ class ResNet(nn.Module):
         super().__init__()
 
         def stage(inputs, outputs):
-            return nn.Sequential(
-                Block(inputs, outputs), *(Block(outputs, outputs) for _ in range(depth // 6 - 1))
-            )
+            return nn.Sequential(Block(inputs, outputs), *(Block(outputs, outputs) for _ in range(depth // 6 - 1)))
 
         self.conv1 = nn.Conv2d(3, widths[0], 3, 1, 1, bias=False)
         self.bn1 = nn.BatchNorm2d(widths[0])

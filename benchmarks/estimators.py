@@ -79,9 +79,7 @@ def compare_selectors(data):
         ("Diabetes", 5, 0.01, 30, load_diabetes(return_X_y=True)),
         ("MNIST at half size", 8, 1.0, 1, one_hot(pooled, mnist["y_train"][:10_000])),
     ]:
-        peer = SequentialFeatureSelector(
-            Ridge(ridge), n_features_to_select=count, scoring="neg_mean_squared_error"
-        )
+        peer = SequentialFeatureSelector(Ridge(ridge), n_features_to_select=count, scoring="neg_mean_squared_error")
         models, errors = (xnas.DISelector(count, ridge=ridge), peer), []
         for seed in range(splits):
             split = train_test_split(x, y, random_state=seed)
@@ -122,9 +120,7 @@ def compare_memory(data):
     images = np.load(data / "cifar10.npz")["x_test"]
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for count in (1_000, 10_000):
-            cells = [
-                pool.submit(measure, fit, images[:count]).result() for fit in (fit_dpca, fit_pca_on_patches)
-            ]
+            cells = [pool.submit(measure, fit, images[:count]).result() for fit in (fit_dpca, fit_pca_on_patches)]
             print(f"| {count:,} | {' | '.join(cells)} |", flush=True)
 
 

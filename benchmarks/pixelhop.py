@@ -123,9 +123,7 @@ def prediction(arguments):
 
     def row(name, mine, *theirs):
         first, *others = milliseconds([mine, *theirs], 1)
-        print(
-            f"| {name} | {first:,.3f} ms | {min(others):,.3f} ms | {min(others) / first:.2f}× |", flush=True
-        )
+        print(f"| {name} | {first:,.3f} ms | {min(others):,.3f} ms | {min(others) / first:.2f}× |", flush=True)
 
     for images in (test.images, test.images[:1]):
         rivals = (partial(predict_lenet, lenet, images, batch) for batch in (128, 256, 512))

@@ -2,11 +2,15 @@
 
 python benchmarks/shrinking.py DATA [MODEL:BUDGET ...] [--no-peer]
 
-docs/benchmarks.md says what DATA must hold.
+docs/benchmarks.md says what DATA must hold. The shrunk ImageNet models are left in the current folder.
 """
 
 import argparse
 import copy
+import json
+import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -58,19 +62,27 @@ def peers(name, model, calibration, budget):
     ideal = scores(model, spare).softmax(1)
     for criterion in pruning_peer.CRITERIA:
         pruned = (
-            pruning_peer.prune(model, calibration, budget, criterion, slopes, ignored, each)
-            for each in (False, True)
+            pruning_peer.prune(model, calibration, budget, criterion, slopes, ignored, each) for each in (False, True)
         )
-        pairs = [
-            (small, pruning_peer.recalibrated(small, calibration[:256]))
-            for small in pruned
-            if small is not None
-        ]
-        plain, mended = min(
-            pairs, key=lambda pair: torch.nn.functional.cross_entropy(scores(pair[1], spare), ideal)
-        )
+        pairs = [(small, pruning_peer.recalibrated(small, calibration[:256])) for small in pruned if small is not None]
+        plain, mended = min(pairs, key=lambda pair: torch.nn.functional.cross_entropy(scores(pair[1], spare), ideal))
         yield f"Torch-Pruning, {criterion}", plain
         yield f"Torch-Pruning, {criterion}, BatchNorm recalibrated", mended
+
+
+def by_command_line(data, name, budget):
+    """The shrunk model, and the time, the peak memory and the speed-ups of `xnas shrink`."""
+    output = Path(f"{name}-{budget}.safetensors")
+    command = f"shrink timm/{name} --macs {budget} -o {output} --json".split()
+    process = subprocess.Popen(
+        [sys.executable, "-m", "xnas", *command, "--data", data / "imagenet/calibration"],
+        stdout=subprocess.PIPE,
+    )
+    report = json.load(process.stdout)
+    gibibytes = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
+    before, after = report["before"]["latency_ms"], report["after"]["latency_ms"]
+    faster = ", ".join(f"{before[runtime] / after[runtime]:.2f}× in {runtime}" for runtime in before)
+    return xnas.load(output), f"{report['seconds']:.0f} s, {gibibytes:.2f} GiB; {faster}"
 
 
 def compare(data, name, budget, with_peer):
@@ -82,9 +94,7 @@ def compare(data, name, budget, with_peer):
 
     def row(method, network, seconds=""):
         top1, share = accuracy(network), pruning_peer.macs(network, images) / pruning_peer.macs(model, images)
-        print(
-            f"| {name} | {method} | {share:.1%} | {top1:.1f} | {dense - top1:.1f} | {seconds} |", flush=True
-        )
+        print(f"| {name} | {method} | {share:.1%} | {top1:.1f} | {dense - top1:.1f} | {seconds} |", flush=True)
 
     start = time.perf_counter()
     dense = accuracy(model)
@@ -92,8 +102,11 @@ def compare(data, name, budget, with_peer):
         f"| {name} | Dense | 100% | {dense:.1f} | | {time.perf_counter() - start:.0f} s to evaluate |",
         flush=True,
     )
-    result = xnas.shrink(model, calibration, macs=budget, progress=False)
-    row("**xnas**", result.model, f"{result.report.seconds:.0f} s")
+    if name.startswith("cifar"):
+        result = xnas.shrink(model, calibration, macs=budget, progress=False)
+        row("**xnas**", result.model, f"{result.report.seconds:.0f} s")
+    else:
+        row("**xnas**", *by_command_line(data, name, budget))
     for method, network in peers(name, model, calibration, budget) if with_peer else ():
         row(method, network)
 
@@ -104,7 +117,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--no-peer", action="store_true")
     arguments = parser.parse_args()
-    print("| Model | Method | MACs | Top-1 | Drop | Time |\n|---|---|---|---|---|---|")
+    print("| Model | Method | MACs | Top-1 | Drop | Cost and speed-up |\n|---|---|---|---|---|---|")
     for case in arguments.cases:
         name, budget = case.split(":")
         compare(arguments.data, name, float(budget), not arguments.no_peer)

@@ -60,9 +60,7 @@ def plot_ndi(axis, values, results, label, title):
 
 def compare_on_signals(figure, repeats):
     datasets = [mixed_signals(seed) for seed in range(repeats)]
-    figure.suptitle(
-        f"{CHANNELS} randomly mixed channels; labels give the NDI of RCA-DPCA over that of PCA-DPCA"
-    )
+    figure.suptitle(f"{CHANNELS} randomly mixed channels; labels give the NDI of RCA-DPCA over that of PCA-DPCA")
     for axes, decoder in zip(figure.subplots(1, 4).reshape(2, 2), ("signal", "patches"), strict=True):
         by_length = [mean_ndi(datasets, 10, length, decoder) for length in KERNEL_LENGTHS]
         plot_ndi(axes[0], KERNEL_LENGTHS, by_length, "kernel length", f"Rebuild the {decoder}, 10 components")
@@ -73,17 +71,13 @@ def compare_on_signals(figure, repeats):
 def colour_crops(half):
     """64 crops from the left (0) or the right (1) halves of the two photographs."""
     parts = [np.array_split(photo, 2, axis=1)[half] for photo in load_sample_images().images]
-    return np.concatenate(
-        [extract_patches_2d(part, (64, 64), max_patches=32, random_state=0) for part in parts]
-    )
+    return np.concatenate([extract_patches_2d(part, (64, 64), max_patches=32, random_state=0) for part in parts])
 
 
 def compare_on_photographs(figure):
     train, test = colour_crops(0) / 255, colour_crops(1) / 255
     shown = test.std((1, 2)).sum(1).argmax()
-    figure.suptitle(
-        "Two eigen-channels of colour crops: mean PSNR on unseen crops, and the two RGB eigen-kernels"
-    )
+    figure.suptitle("Two eigen-channels of colour crops: mean PSNR on unseen crops, and the two RGB eigen-kernels")
     axes = figure.subplot_mosaic(
         [["original", "a", "a1", "b", "b1", "c", "c1"], ["original", "a", "a2", "b", "b2", "c", "c2"]],
         width_ratios=[3, 3, 1, 3, 1, 3, 1],
@@ -105,9 +99,7 @@ def compare_on_photographs(figure):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plot", nargs="?", default="dpca_comparison.png")
-    parser.add_argument(
-        "--repeats", type=int, default=2, help="random data sets to average; the paper has 10"
-    )
+    parser.add_argument("--repeats", type=int, default=2, help="random data sets to average; the paper has 10")
     arguments = parser.parse_args()
     figure = plt.figure(figsize=(14, 7.5), layout="constrained")
     top, bottom = figure.subfigures(2, 1)

@@ -124,9 +124,7 @@ class GroupedQueryAttention(nn.Module):
         if not self.native:
             k, v = (each.repeat_interleave(self.repeats, 1) for each in (k, v))
         return self.out(
-            functional.scaled_dot_product_attention(q, k, v, enable_gqa=self.native)
-            .transpose(1, 2)
-            .flatten(2)
+            functional.scaled_dot_product_attention(q, k, v, enable_gqa=self.native).transpose(1, 2).flatten(2)
         )
 
 
@@ -149,9 +147,7 @@ class Tokens(nn.Module):
 
 @situation()
 def residual():
-    return around(
-        16, Residual(conv(16, 24), conv(24, 16)), Residual(conv(16, 24), SqueezeExcite(24), conv(24, 16))
-    )
+    return around(16, Residual(conv(16, 24), conv(24, 16)), Residual(conv(16, 24), SqueezeExcite(24), conv(24, 16)))
 
 
 @situation()
@@ -303,9 +299,7 @@ def hooked_weight_norm():
 
 @situation()
 def unpooled():
-    return around(
-        32, Lambda(lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2))
-    )
+    return around(32, Lambda(lambda x: functional.max_unpool2d(*functional.max_pool2d(x, 2, return_indices=True), 2)))
 
 
 @situation()

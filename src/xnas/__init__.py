@@ -23,6 +23,7 @@ _HOMES = {
     "PixelHopClassifier": "xnas.hop.classifier",
     "SaabTree": "xnas.hop.saab",
     "export": "xnas.io.onnx",
+    "grow": "xnas.structure.growing",
     "inspect": "xnas.structure.inspection",
     "load": "xnas.io.saving",
     "save": "xnas.io.saving",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from xnas.io.onnx import export as export
     from xnas.io.saving import load as load
     from xnas.io.saving import save as save
+    from xnas.structure.growing import grow as grow
     from xnas.structure.inspection import inspect as inspect
     from xnas.structure.shrinking import shrink as shrink
 

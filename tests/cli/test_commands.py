@@ -69,9 +69,7 @@ def test_the_whole_job_on_the_users_own_model(xnas, tmp_path):
 
 def test_a_fine_tuned_timm_model_needs_only_its_weights(xnas):
     torch.save(timm.create_model("test_resnet", num_classes=2).state_dict(), "tuned.pt")
-    report = xnas(
-        "shrink timm/test_resnet --weights tuned.pt --size 32 --data images --params 0.5 -o small.st --json"
-    )
+    report = xnas("shrink timm/test_resnet --weights tuned.pt --size 32 --data images --params 0.5 -o small.st --json")
     assert report["after"]["params"] <= 0.5 * report["before"]["params"]
     assert xnas("evaluate small.st --data images --json")["images"] == 40
 
@@ -107,5 +105,5 @@ def test_the_demo(xnas):
 
 
 def test_help_does_not_import_pytorch():
-    code = "import sys; from xnas.cli import app; app(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
+    code = "import sys, xnas.cli; xnas.cli.app(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

@@ -39,9 +39,7 @@ CASES = [
     (xnas.EDRCA(1), {"X": IMAGES, "y": MAPS, "A": GIVEN}),
     (xnas.KernelLeastSquares(), {"X": IMAGES, "y": MAPS}),
 ]
-every_case = pytest.mark.parametrize(
-    ("model", "data"), CASES, ids=[type(model).__name__ for model, _ in CASES]
-)
+every_case = pytest.mark.parametrize(("model", "data"), CASES, ids=[type(model).__name__ for model, _ in CASES])
 
 
 def outputs(model, data):

@@ -38,9 +38,7 @@ def test_normalised_di_is_equation_46(seed, ridge, target_ridge, labelled, centr
         return np.trace(np.linalg.solve(x.T @ x + ridge * np.eye(x.shape[1]), inner))
 
     assert xnas.di(x, given_y, ridge, **settings) == pytest.approx(equation_46(x))
-    assert xnas.diloss(x, given_y, ridge, **settings)[0] == pytest.approx(
-        equation_46(x) - equation_46(x[:, 1:])
-    )
+    assert xnas.diloss(x, given_y, ridge, **settings)[0] == pytest.approx(equation_46(x) - equation_46(x[:, 1:]))
 
 
 @given(seeds, st.integers(1, 4), st.integers(1, 6), st.booleans())
@@ -52,9 +50,7 @@ def test_any_components_fall_within_lemma_1s_bounds(seed, rank, targets, extende
     # Both ends are reached, by the first and the last singular directions.
     basis = np.linalg.qr(residual(x, a))[0]
     ordered = basis @ np.linalg.svd(basis.T @ y)[0]
-    ends = [
-        (residual(y, np.hstack([a, part])) ** 2).sum() for part in (ordered[:, :rank], ordered[:, -rank:])
-    ]
+    ends = [(residual(y, np.hstack([a, part])) ** 2).sum() for part in (ordered[:, :rank], ordered[:, -rank:])]
     assert (least, most) == pytest.approx(ends)
 
 
@@ -62,9 +58,7 @@ def test_any_components_fall_within_lemma_1s_bounds(seed, rank, targets, extende
 def test_each_step_of_the_selector_is_the_best(seed, samples, ridge, grouped, direction):
     x, y = awkward(seed, samples)
     labels, forward = GROUPS if grouped else np.arange(9), direction == "forward"
-    selector = xnas.DISelector(3, direction=direction, groups=GROUPS if grouped else None, ridge=ridge).fit(
-        x, y
-    )
+    selector = xnas.DISelector(3, direction=direction, groups=GROUPS if grouped else None, ridge=ridge).fit(x, y)
 
     def di(steps):
         return brute_force_di((x - x.mean(0))[:, np.isin(labels, steps) == forward], y - y.mean(0), ridge)

@@ -38,9 +38,7 @@ def regression_matrix(model):
 
 def test_example_1_least_squares():
     full = xnas.RCA(**PAPER).fit(X, Y)
-    close(
-        [xnas.di(X, Y), full.di_, full.lse_, error(full.predict(X)), full.di_ + full.lse_], [11, 11, 8, 8, 19]
-    )
+    close([xnas.di(X, Y), full.di_, full.lse_, error(full.predict(X)), full.di_ + full.lse_], [11, 11, 8, 8, 19])
     close(full.coef_, [[1, 0.8181818182], [0, 2.7272727273]])
     close(full.eigenvalues_, [10.1097722286, 0.8902277714])
     close(full.components_, [[0.1211897775, 0.9926293557], [0.9822977677, -0.1873261745]])
@@ -206,9 +204,7 @@ def test_erca_wins_where_the_printed_erca_does_not():
     on_a = xnas.RCA(**PAPER).fit(a, y)
     close(on_a.lse_, 5)
     printed, exact = xnas.RCA(**PAPER).fit(x, y - on_a.predict(a)), xnas.ERCA(**PAPER).fit(x, y, a)
-    close(
-        [*printed.eigenvalues_, *printed.components_[0], printed.lse_], [1.4, 0.1961161351, 0.9805806757, 3.6]
-    )
+    close([*printed.eigenvalues_, *printed.components_[0], printed.lse_], [1.4, 0.1961161351, 0.9805806757, 3.6])
     close(xnas.ExtendedLeastSquares(**PAPER).fit(printed.transform(x), y, a).lse_, 3.1153846154)
     close([*exact.eigenvalues_, *exact.components_[0]], [5, 0.894427191, 0.4472135955])
     close([exact.lse_, error(exact.predict(x, a), y)], 0)

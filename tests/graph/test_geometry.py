@@ -16,15 +16,11 @@ def test_patches_times_the_matrix_is_the_convolution(data, rank, transposed, gro
     if same:
         stride, padding = 1, "same"
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
-    layer = kind(4, 6, kernel, stride, padding, dilation=dilation, groups=groups, bias=False).requires_grad_(
-        False
-    )
+    layer = kind(4, 6, kernel, stride, padding, dilation=dilation, groups=groups, bias=False).requires_grad_(False)
     x = torch.randn(2, 4, *(5, 6, 7)[:rank])
     y, tape = layer(x), record(layer, call, x)
     geometry = Geometry.of(tape.ops[-1], tape)
     rows = torch.randperm(y.numel() // 6)[:20]
     matrix = geometry.matrix(layer.weight)
-    torch.testing.assert_close(
-        geometry.patches(x, y.shape, rows) @ matrix, geometry.grouped(geometry.rows(y)[rows])
-    )
+    torch.testing.assert_close(geometry.patches(x, y.shape, rows) @ matrix, geometry.grouped(geometry.rows(y)[rows]))
     assert torch.equal(geometry.weight(matrix), layer.weight)

@@ -23,8 +23,7 @@ def test_unpacked_attention_equals_pytorchs(batch_first, need_weights, kdim):
         {"attn_mask": torch.ones(4, 5).triu(1) > 0, "key_padding_mask": padding},
     ):
         expected, actual = (
-            each(query, key, key, need_weights=need_weights, **masks)
-            for each in (packed, UnpackedAttention(packed))
+            each(query, key, key, need_weights=need_weights, **masks) for each in (packed, UnpackedAttention(packed))
         )
         torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(UnpackedAttention(packed)(*unbatched), packed(*unbatched))

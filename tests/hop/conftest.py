@@ -27,9 +27,7 @@ def stripes():
         labels = np.arange(count) % classes
         angles = (np.pi * labels / classes)[:, None, None]
         rows, columns = np.indices(shape[:2])
-        waves = np.sin(
-            1.2 * (rows * np.cos(angles) + columns * np.sin(angles)) + random.uniform(0, 7, angles.shape)
-        )
+        waves = np.sin(1.2 * (rows * np.cos(angles) + columns * np.sin(angles)) + random.uniform(0, 7, angles.shape))
         waves = waves[..., None] if len(shape) == 3 else waves
         return (128 + 80 * waves + random.uniform(-40, 40, (count, *shape))).astype(np.uint8), labels
 

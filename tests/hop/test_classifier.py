@@ -143,9 +143,7 @@ def test_the_module_is_rebuilt_from_its_arguments_and_from_a_file(fitted, digits
         np.testing.assert_allclose(network(inputs).softmax(1), fitted.predict_proba(digits[1]), atol=1e-4)
     stored = load_file(tmp_path / "hop.safetensors")
     # The pooling windows follow from the geometry, so loading does not need them.
-    floats = [
-        value.size for name, value in stored.items() if value.dtype.kind == "f" and "windows" not in name
-    ]
+    floats = [value.size for name, value in stored.items() if value.dtype.kind == "f" and "windows" not in name]
     assert sum(floats) == fitted.n_parameters_
 
 

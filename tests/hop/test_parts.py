@@ -33,9 +33,7 @@ def test_least_squares_is_ridge_regression(start):
     data, model, features = start
     oracle = Ridge(model.ridge * len(features)).fit(features, np.eye(10)[data.labels])
     assert features.shape[1] == 30
-    np.testing.assert_allclose(
-        model.scores(data.images.read(slice(None))), oracle.predict(features), atol=1e-4
-    )
+    np.testing.assert_allclose(model.scores(data.images.read(slice(None))), oracle.predict(features), atol=1e-4)
 
 
 def test_the_descent_nears_the_optimum_of_logistic_regression(start):
@@ -73,9 +71,7 @@ def test_the_discriminant_directions_recover_planted_ones():
 def test_cross_entropy_is_the_entropy_less_the_mutual_information():
     labels = torch.randint(3, (200,))
     bins = (torch.randint(14, (200, 300)) + labels[:, None] * torch.randint(2, (300,))).byte()
-    expected = [
-        mutual_info_score(labels, labels) - mutual_info_score(labels, bins[:, at]) for at in (0, 7, 299)
-    ]
+    expected = [mutual_info_score(labels, labels) - mutual_info_score(labels, bins[:, at]) for at in (0, 7, 299)]
     np.testing.assert_allclose(cross_entropy(bins, labels, 3)[[0, 7, 299]], expected, rtol=1e-4)
 
 

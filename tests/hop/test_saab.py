@@ -35,9 +35,7 @@ def test_the_transform_equals_loops_of_correlation_and_max_pooling(stripes, thre
     expected = []
     for kernels, parents in zip(tree.kernels_, tree.parents_, strict=True):
         inputs = [maps] * len(kernels) if parents is None else maps[parents, None]
-        full = np.concatenate(
-            [correlate(x, w, "valid", "direct") for x, w in zip(inputs, kernels, strict=True)]
-        )
+        full = np.concatenate([correlate(x, w, "valid", "direct") for x, w in zip(inputs, kernels, strict=True)])
         maps = sliding_window_view(full, (2, 2), (1, 2))[:, ::2, ::2].max((3, 4))
         expected.append(maps.ravel())
     assert len(expected) == 3
@@ -75,9 +73,7 @@ def test_it_works_in_a_pipeline(digits):
     assert len(pipeline[0].get_feature_names_out()) == pipeline[1].n_features_in_
 
 
-@pytest.mark.parametrize(
-    "setting", [{"hops": 0}, {"kernel_size": 2.5}, {"threshold": -1}, {"kernel_size": 9}]
-)
+@pytest.mark.parametrize("setting", [{"hops": 0}, {"kernel_size": 2.5}, {"threshold": -1}, {"kernel_size": 9}])
 def test_bad_settings_are_refused(digits, setting):
     with pytest.raises(xnas.DataError, match=r"must be|too small"):
         xnas.SaabTree(**setting).fit(digits[0])

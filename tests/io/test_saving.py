@@ -33,9 +33,7 @@ def saved(small, tmp_path):
 def rewrite_header(path, **changes):
     with safetensors.safe_open(path, "pt") as file:
         header = json.loads(file.metadata()["xnas"]) | changes
-    path.write_bytes(
-        safetensors.torch.save(safetensors.torch.load(path.read_bytes()), {"xnas": json.dumps(header)})
-    )
+    path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), {"xnas": json.dumps(header)}))
 
 
 @pytest.mark.parametrize(
@@ -66,14 +64,10 @@ def test_loading_leaves_the_given_instance_alone(saved):
 def test_files_that_cannot_be_loaded_say_why(saved):
     with pytest.raises(xnas.ModelError, match="another architecture"):
         xnas.load(saved, model=nn.Sequential(nn.Linear(2, 2)))
-    rewrite_header(
-        saved, origin={"source": "timm", "name": "resnet18", "arguments": {"checkpoint_path": "x.pth"}}
-    )
+    rewrite_header(saved, origin={"source": "timm", "name": "resnet18", "arguments": {"checkpoint_path": "x.pth"}})
     with pytest.raises(xnas.ModelError, match="cannot be built with"):
         xnas.load(saved)
-    rewrite_header(
-        saved, plans=[{"plain": [], "shapes": {"0.0.weight": [10**6] * 2}, "attributes": {}, "factors": {}}]
-    )
+    rewrite_header(saved, plans=[{"plain": [], "shapes": {"0.0.weight": [10**6] * 2}, "attributes": {}, "factors": {}}])
     with pytest.raises(xnas.ModelError, match="declares more than"):
         xnas.load(saved, model=build())
     rewrite_header(saved, version=99)

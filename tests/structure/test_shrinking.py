@@ -134,9 +134,7 @@ def test_an_unreachable_budget_gives_the_smallest_that_is_not(model, x):
 def test_kept_modules_do_not_change_at_all(model, x):
     small = shrink(model, x, macs=0.7, keep=["1.0", "*.gate"]).model
     for name in ("1.0", "2.1.gate"):
-        torch.testing.assert_close(
-            state(small.get_submodule(name)), state(model.get_submodule(name)), rtol=0, atol=0
-        )
+        torch.testing.assert_close(state(small.get_submodule(name)), state(model.get_submodule(name)), rtol=0, atol=0)
     with pytest.raises(xnas.ModelError, match="no module is called"):
         shrink(model, x, macs=0.7, keep=["nothing"])
 
@@ -144,9 +142,7 @@ def test_kept_modules_do_not_change_at_all(model, x):
 def test_frozen_parameters_and_modes_stay(model, x):
     model.train()[1].requires_grad_(False).eval()
     small = shrink(model, x, macs=0.2).model
-    assert all(
-        parameter.requires_grad != name.startswith("1.") for name, parameter in small.named_parameters()
-    )
+    assert all(parameter.requires_grad != name.startswith("1.") for name, parameter in small.named_parameters())
     assert all(module.training != (name.split(".")[0] == "1") for name, module in small.named_modules())
     assert not {tensor.data_ptr() for tensor in small.parameters()} & {
         tensor.data_ptr() for tensor in model.parameters()
@@ -161,9 +157,7 @@ def test_precision_is_kept(model, x, dtype, tmp_path):
 
 @pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel])
 def test_wrappers_are_taken_off(model, x, wrap):
-    torch.testing.assert_close(
-        state(shrink(wrap(model), x, macs=0.5).model), state(shrink(model, x, macs=0.5).model)
-    )
+    torch.testing.assert_close(state(shrink(wrap(model), x, macs=0.5).model), state(shrink(model, x, macs=0.5).model))
 
 
 def test_ddp_is_taken_off(model, x):
@@ -266,9 +260,7 @@ def test_di_against_the_labels_rises_towards_the_head():
         optimizer.step()
     first, _, last = xnas.inspect(model, (x, labels), progress=False).layers
     assert first.label_di < 0.05
-    assert last.label_di == pytest.approx(
-        np.corrcoef(model(x).detach().diff()[:, 0], labels)[0, 1] ** 2, abs=0.03
-    )
+    assert last.label_di == pytest.approx(np.corrcoef(model(x).detach().diff()[:, 0], labels)[0, 1] ** 2, abs=0.03)
     assert last.di > 0.99
     assert (first.can_cut, last.can_cut) == (True, False)
     assert xnas.inspect(model, x, progress=False).layers[0].label_di is None
@@ -302,9 +294,7 @@ ARCHITECTURES = {
     ),
     "mixer": lambda: timm.models.MlpMixer(5, 32, patch_size=8, num_blocks=2, embed_dim=32),
     "shufflenet": lambda: torchvision.models.ShuffleNetV2([2, 2, 1], [8, 32, 32, 64, 64], 5),
-    "hugging face resnet": small_hugging_face(
-        "resnet", embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1]
-    ),
+    "hugging face resnet": small_hugging_face("resnet", embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1]),
     "hugging face vit": small_hugging_face(
         "vit",
         image_size=32,

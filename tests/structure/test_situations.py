@@ -37,9 +37,7 @@ def test_the_promise_holds(name, factorize, tmp_path):
 def test_only_the_outputs_are_frozen(name):
     _, model, x = made(name)
     report = xnas.inspect(model, x[:8], progress=False)
-    assert (
-        sum(frozen.channels for frozen in report.frozen if "outputs of the model" not in frozen.reason) <= 1
-    )
+    assert sum(frozen.channels for frozen in report.frozen if "outputs of the model" not in frozen.reason) <= 1
 
 
 @pytest.mark.parametrize(("name", "operation"), FROZEN_BY.items())
@@ -99,9 +97,7 @@ BLOCKS = {
     st.booleans(),
     st.sampled_from([0.5, 0.8]),
 )
-def test_random_networks_keep_the_promise_or_say_what_is_in_the_way(
-    tmp_path_factory, names, factorize, budget
-):
+def test_random_networks_keep_the_promise_or_say_what_is_in_the_way(tmp_path_factory, names, factorize, budget):
     def build():
         blocks, width = [conv(3, 16)], 16
         for name in names:
@@ -116,10 +112,7 @@ def test_random_networks_keep_the_promise_or_say_what_is_in_the_way(
         check_promise(build, model, x, folder, budget, factorize=factorize)
     except xnas.BudgetError as error:
         assert "are frozen" in str(error)
-        assert (
-            shrink(model, x, macs=str(error.smallest), factorize=factorize).report.after.macs
-            <= error.smallest
-        )
+        assert shrink(model, x, macs=str(error.smallest), factorize=factorize).report.after.macs <= error.smallest
 
 
 def test_every_branch_that_the_data_takes_meets_the_budget():

@@ -19,9 +19,7 @@ def close(actual, expected):
 
 def problem(seed, samples, features, targets):
     rng = np.random.default_rng(seed)
-    return torch.tensor(rng.normal(size=(samples, features))), torch.tensor(
-        rng.normal(size=(samples, targets))
-    )
+    return torch.tensor(rng.normal(size=(samples, features))), torch.tensor(rng.normal(size=(samples, targets)))
 
 
 def brute_force_di(x, y, ridge):

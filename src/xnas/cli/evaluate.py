@@ -16,9 +16,7 @@ from xnas.report.text import literal
 @takes_model
 def evaluate(
     source: Source,
-    data: Annotated[
-        Path, Option(help="A folder of class folders, or the test split of an .npz file or of IDX files.")
-    ],
+    data: Annotated[Path, Option(help="A folder of class folders, or the test split of an .npz file or of IDX files.")],
     as_json: options.AsJson = False,
 ) -> None:
     """Measure a classifier's accuracy."""
@@ -62,9 +60,7 @@ def predict(
 
     paths = [path for place in images for path in find_images(place)]
     opened = source.open(paths)
-    rows = (
-        row for scores in opened.all_scores(opened.dataset(paths), "Predicting") for row in scores.softmax(1)
-    )
+    rows = (row for scores in opened.all_scores(opened.dataset(paths), "Predicting") for row in scores.softmax(1))
     predictions, view = [], table("Image", "Class", "Probability")
     for path, row in zip(paths, rows, strict=True):
         names = opened.classes or [str(index) for index in range(len(row))]
@@ -72,8 +68,6 @@ def predict(
             raise DataError(f"The class list has {len(names)} names, but the model has {len(row)} outputs.")
         for index in row.topk(min(top, len(row))).indices.tolist():
             name, probability = display_name(names[index]), float(row[index])
-            predictions.append(
-                {"image": str(path), "index": index, "class": name, "probability": probability}
-            )
+            predictions.append({"image": str(path), "index": index, "class": name, "probability": probability})
             view.add_row(literal(path), literal(name), f"{probability:.1%}")
     show({"predictions": predictions}, view, as_json)

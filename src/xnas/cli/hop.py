@@ -31,9 +31,7 @@ class Method(StrEnum):
 
 
 def hop(
-    data: Annotated[
-        Path, Argument(metavar="DATA", help="Class folders, an .npz file, or IDX files or their folder.")
-    ],
+    data: Annotated[Path, Argument(metavar="DATA", help="Class folders, an .npz file, or IDX files or their folder.")],
     output: Annotated[Path | None, Option("--output", "-o", help="The model file to write.")] = None,
     max_params: Annotated[int | None, Option(min=1, help="The most floats that the model may store.")] = None,
     test: Annotated[Path | None, Option(help="Data to measure on, if DATA has no test split.")] = None,

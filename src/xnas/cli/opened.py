@@ -71,9 +71,7 @@ class Opened:
         """The output that each image's class folder stands for."""
         labels = outputs_for(class_folders(root, images), self.classes, self.scores(self.example()).shape[1])
         if self.classes is None:
-            warn(
-                "The model has no class names, so folders are matched by their order. `--classes FILE` names them."
-            )
+            warn("The model has no class names, so folders are matched by their order. `--classes FILE` names them.")
         return labels
 
     def dataset(self, images: Sequence[Path], labels: Sequence[int] | None = None) -> Images:
@@ -105,9 +103,7 @@ def _preprocessing(
         assumed["input_size"] = (channels, *_shared_size(images))
     if guesses := {name: value for name, value in assumed.items() if name not in given}:
         listed = ", ".join(f"{name} {value}" for name, value in guesses.items())
-        warn(
-            f"The model does not state its preprocessing. Using {listed}; `--size`, `--mean` and `--std` change that."
-        )
+        warn(f"The model does not state its preprocessing. Using {listed}; `--size`, `--mean` and `--std` change that.")
     return Preprocessing(**assumed | given)
 
 

@@ -28,17 +28,11 @@ def shrink(
     source: Source,
     data: options.Data,
     output: options.Output,
-    macs: Annotated[
-        str | None, Option(help="The most MACs: a fraction such as 0.5, or a count such as 2G.")
-    ] = None,
-    params: Annotated[
-        str | None, Option(help="The most parameters: a fraction, or a count such as 5M.")
-    ] = None,
+    macs: Annotated[str | None, Option(help="The most MACs: a fraction such as 0.5, or a count such as 2G.")] = None,
+    params: Annotated[str | None, Option(help="The most parameters: a fraction, or a count such as 5M.")] = None,
     keep: options.Keep = None,
     factorize: Annotated[bool, Option(help="Also split layers into two thinner ones.")] = True,
-    score: Annotated[
-        str, Option(help="`weights` chooses without looking at the images, and fits nothing.")
-    ] = "data",
+    score: Annotated[str, Option(help="`weights` chooses without looking at the images, and fits nothing.")] = "data",
     max_images: options.MaxImages = None,
     seed: options.Seed = 0,
     as_json: options.AsJson = False,

@@ -25,9 +25,7 @@ def _option(*names: str, help: str) -> Any:
 class Source:
     name: Annotated[
         str,
-        Argument(
-            metavar="MODEL", help="timm/NAME, torchvision/NAME, file.py:function, or a file that xnas saved."
-        ),
+        Argument(metavar="MODEL", help="timm/NAME, torchvision/NAME, file.py:function, or a file that xnas saved."),
     ]
     weights: Annotated[Path | None, _option(help="A safetensors file or a PyTorch state dict.")] = None
     architecture: Annotated[
@@ -55,9 +53,7 @@ def takes_model(command: Callable[..., None]) -> Callable[..., None]:
     hints = get_type_hints(Source, include_extras=True) | get_type_hints(command, include_extras=True)
     name, *shared = inspect.signature(Source).parameters.values()
     _, *own = inspect.signature(command).parameters.values()
-    parameters = [
-        each.replace(kind=each.KEYWORD_ONLY, annotation=hints[each.name]) for each in (name, *own, *shared)
-    ]
+    parameters = [each.replace(kind=each.KEYWORD_ONLY, annotation=hints[each.name]) for each in (name, *own, *shared)]
     gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gathering.__annotations__ = {each.name: each.annotation for each in parameters}
     return gathering

@@ -211,9 +211,7 @@ def diloss(
         targets=targets,
     )
     xx, xy = selector.partial_fit(X, y)._weighted_products()
-    return selector._kind.export(
-        deletion_losses(xx, xy, float(ridge), read_groups(groups, len(xx), xx.device)[1])
-    )
+    return selector._kind.export(deletion_losses(xx, xy, float(ridge), read_groups(groups, len(xx), xx.device)[1]))
 
 
 def lse_bounds(
@@ -232,9 +230,7 @@ def lse_bounds(
     """
     check_whole("n_components", n_components, 1)
     model = (RCA if A is None else ERCA)(ridge=ridge, fit_intercept=fit_intercept, targets=targets)
-    model._reduces_wide_input = (
-        ridge == 0
-    )  # Under a ridge, components outside the span of the rows count too.
+    model._reduces_wide_input = ridge == 0  # Under a ridge, components outside the span of the rows count too.
     products = model._add(X, y, A, None)._products()
     model.set_params(n_components=n_components)._rank({"n_features": model._problem.features})
     least, most = di_bounds(products.xx, products.xy, products.given, n_components, float(ridge))

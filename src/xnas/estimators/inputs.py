@@ -51,9 +51,7 @@ def read_array(data: Any, name: str) -> Tensor:
     if values.dim() == 0 or len(values) == 0:
         raise DataError(f"{name} has no samples (shape={tuple(values.shape)}). Pass at least one.")
     if values.numel() == 0:
-        raise DataError(
-            f"{name} has 0 feature(s) (shape={tuple(values.shape)}) while a minimum of 1 is required."
-        )
+        raise DataError(f"{name} has 0 feature(s) (shape={tuple(values.shape)}) while a minimum of 1 is required.")
     # A sum is the quickest scan, and needs no memory; it can also overflow, so the extremes decide.
     suspect = values.is_floating_point() and not isfinite(values.sum())
     if suspect and not (isfinite(values.amin()) and isfinite(values.amax())):
@@ -88,9 +86,7 @@ def _from_numpy(data: Any, name: str) -> Tensor:
         return torch.from_numpy(data)
 
 
-def read_groups(
-    groups: Any, columns: int, device: torch.device | None = None
-) -> tuple[np.ndarray, Tensor | None]:
+def read_groups(groups: Any, columns: int, device: torch.device | None = None) -> tuple[np.ndarray, Tensor | None]:
     """The sorted group names, and each column's place among them. Without groups, columns name themselves."""
     if groups is None:
         return np.arange(columns), None

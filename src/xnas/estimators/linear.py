@@ -106,9 +106,7 @@ class Linear(Streaming):
             if self._axes > 1 and self._target_axes >= self._axes:
                 width = predicted.shape[-1] if predicted.ndim > self._axes else 1
                 wanted, predicted = wanted.reshape(-1, width), predicted.reshape(-1, width)
-            return float(
-                r2_score(wanted, predicted, multioutput="variance_weighted" if own else "uniform_average")
-            )
+            return float(r2_score(wanted, predicted, multioutput="variance_weighted" if own else "uniform_average"))
 
     def _wanted(self, X: Any, y: Any) -> Any:
         """What a perfect `predict` would return."""
@@ -162,9 +160,7 @@ class LowRank(TransformerMixin, Linear):
     def _solve(self) -> dict[str, Any]:
         products = self._products()
         fit = self._extend(products)
-        return self._describe(products, fit.weights()) | self._describe_components(
-            products, products.standard(fit)
-        )
+        return self._describe(products, fit.weights()) | self._describe_components(products, products.standard(fit))
 
     def _describe_components(self, products: Products, fit: Extension) -> dict[str, Any]:
         joined = fit.joined_encoder()

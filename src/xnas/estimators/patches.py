@@ -13,9 +13,7 @@ from xnas.estimators.targets import to_numpy
 from xnas.subspace.convolutional import crop_edges, pad_edges, stem
 from xnas.subspace.rows import Affine
 
-_SHAPES = (
-    "Images are (N, H, W) or (N, H, W, C). Signals are (N, L) or (N, L, C), with a kernel_size such as (3,)."
-)
+_SHAPES = "Images are (N, H, W) or (N, H, W, C). Signals are (N, L) or (N, L, C), with a kernel_size such as (3,)."
 
 
 class Convolutional(Linear):
@@ -42,9 +40,7 @@ class Convolutional(Linear):
         x = read_array(X, "X")
         if first:
             size = self.kernel_size
-            self._kernel = (
-                tuple(size) if isinstance(size, tuple | list) else (size,) * (1 if x.dim() == 2 else 2)
-            )
+            self._kernel = tuple(size) if isinstance(size, tuple | list) else (size,) * (1 if x.dim() == 2 else 2)
             self._axes, self._input_axes = len(self._kernel) + 1, x.dim()
         x = self._maps(x, "X")
         if first:
@@ -59,9 +55,7 @@ class Convolutional(Linear):
     def _maps(self, values: Tensor, name: str) -> Tensor:
         """With an axis for the channels."""
         if values.dim() not in (self._axes, self._axes + 1):
-            raise DataError(
-                f"{name} of shape {tuple(values.shape)} does not suit kernel {self._kernel}. {_SHAPES}"
-            )
+            raise DataError(f"{name} of shape {tuple(values.shape)} does not suit kernel {self._kernel}. {_SHAPES}")
         return values.unsqueeze(-1) if values.dim() == self._axes else values
 
     def _check_fits(self, maps: Tensor, window: tuple[int, ...]) -> None:

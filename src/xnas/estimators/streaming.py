@@ -125,9 +125,7 @@ class Streaming(BaseEstimator):
         if target is not None and len(target) != len(x):
             raise DataError(f"X has {len(x)} samples but y has {len(target)}. Pass one target for each.")
         target_view = self._own_target(x) if target is None else self._target_rows(target.to(x.device), x)
-        form = (
-            "absent" if y is None else "labels" if names is not None else f"{self._width(target_view)} values"
-        )
+        form = "absent" if y is None else "labels" if names is not None else f"{self._width(target_view)} values"
         if first:
             problem = Problem(sum(map(self._width, views[:-1])), self._width(views[-1]))
         else:
@@ -159,9 +157,7 @@ class Streaming(BaseEstimator):
                 "or call fit to start again."
             )
         if device != self._device:
-            raise DataError(
-                f"Earlier batches were on {self._device}, but this is on {device}. Move it there."
-            )
+            raise DataError(f"Earlier batches were on {self._device}, but this is on {device}. Move it there.")
 
     def _products(self) -> Products:
         products = self._problem.products(bool(self.fit_intercept), self._reduces_wide_input)

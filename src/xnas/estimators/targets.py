@@ -44,12 +44,7 @@ def read_targets(y: Any, kind: str, classes: Any = None) -> tuple[Tensor, np.nda
         raise DataError("Unknown label type: y is continuous. Pass targets='values' to regress on it.")
     names = np.unique(labels if classes is None else np.concatenate([labels, to_numpy(classes)]))
     check_columns(len(names), "classes", "If y holds quantities, pass targets='values'.")
-    if (
-        kind == "auto"
-        and classes is None
-        and labels.dtype.kind in "iu"
-        and len(names) > max(20, len(labels) / 2)
-    ):
+    if kind == "auto" and classes is None and labels.dtype.kind in "iu" and len(names) > max(20, len(labels) / 2):
         warnings.warn(
             f"y is read as {len(names)} classes because it holds integers. "
             "Pass targets='values' for quantities, or targets='labels' to confirm.",

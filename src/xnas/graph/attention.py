@@ -41,9 +41,7 @@ class UnpackedAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         sequence_first = query.dim() == 3 and not self.batch_first
         q, k, v = (
-            projection(x.transpose(0, 1) if sequence_first else x)
-            .unflatten(-1, (self.num_heads, -1))
-            .transpose(-3, -2)
+            projection(x.transpose(0, 1) if sequence_first else x).unflatten(-1, (self.num_heads, -1)).transpose(-3, -2)
             for projection, x in ((self.q_proj, query), (self.k_proj, key), (self.v_proj, value))
         )
         mask = None

@@ -113,9 +113,7 @@ class ChannelGraph:
         for axis in self.axes:
             if (copies[axis.units] != 1).any():
                 value = values.get(axis.tensor, tensors[axis.tensor].detach())
-                values[axis.tensor] = value.index_select(
-                    axis.dim, layout(axis.units, copies)[0].to(value.device)
-                )
+                values[axis.tensor] = value.index_select(axis.dim, layout(axis.units, copies)[0].to(value.device))
         shapes = {name: list(value.shape) for name, value in values.items()}
         return Plan(shapes=shapes, attributes=self._attributes(model, copies)).apply(model, values)
 

@@ -37,9 +37,7 @@ def clone(model: nn.Module, *, share: bool = False, dtype: torch.dtype | None = 
                 copies[id(module)] = copy.deepcopy(unwrapped(module), copies)
         duplicate = copy.deepcopy(model, copies)
     except Exception as error:
-        raise ModelError(
-            f"The model cannot be copied ({error}). Remove the attribute that stops it."
-        ) from error
+        raise ModelError(f"The model cannot be copied ({error}). Remove the attribute that stops it.") from error
     for module in duplicate.modules():
         if parametrize.is_parametrized(module):
             # A parametrisation lives in a class made for one module, which removing it would damage for both.

@@ -26,9 +26,7 @@ class Factorized(nn.Module):
         self.kind = kind
         self.first, self.second = (_spatial_pair if kind == "spatial" else _channel_pair)(layer, rank)
         for factor in (self.first, self.second):
-            factor.weight = nn.Parameter(
-                layer.weight.new_zeros(factor.weight.shape), layer.weight.requires_grad
-            )
+            factor.weight = nn.Parameter(layer.weight.new_zeros(factor.weight.shape), layer.weight.requires_grad)
         self.first.bias, self.second.bias = None, layer.bias
         self.train(layer.training)
 
@@ -38,9 +36,7 @@ class Factorized(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For code that reads the layer's weight. It is computed, so writing to it does nothing."""
-        return product(
-            self.first.weight, self.second.weight, self.kind, getattr(self.first, "transposed", False)
-        )
+        return product(self.first.weight, self.second.weight, self.kind, getattr(self.first, "transposed", False))
 
     def __getattr__(self, name: str) -> Any:
         """Models read their layers' sizes, so answer as the layer would have."""

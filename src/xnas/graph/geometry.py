@@ -40,10 +40,7 @@ class Geometry:
 
         dilation, padding = per_axis(op.argument("dilation")), op.argument("padding")
         if isinstance(padding, str):
-            padding = [
-                gap * (size - 1) // 2 * (padding == "same")
-                for gap, size in zip(dilation, kernel, strict=True)
-            ]
+            padding = [gap * (size - 1) // 2 * (padding == "same") for gap, size in zip(dilation, kernel, strict=True)]
         stride = per_axis(op.argument("stride"))
         return cls(kernel, stride, per_axis(padding), dilation, op.argument("groups"), "transpose" in op.name)
 
@@ -71,9 +68,7 @@ class Geometry:
         table, inside = _tap_table(self, size, output_size, x.device)
         sample, position = chosen // len(table), chosen % len(table)
         sources = table[position] + (sample * size.numel()).unsqueeze(1)
-        patches = (
-            self.rows(x).index_select(0, sources.flatten()).view(len(chosen), self.taps, self.groups, -1)
-        )
+        patches = self.rows(x).index_select(0, sources.flatten()).view(len(chosen), self.taps, self.groups, -1)
         patches *= inside[position][..., None, None]
         return patches.permute(2, 0, 1, 3).flatten(2)
 
@@ -96,9 +91,7 @@ def _tap_table(
     """For each output position and tap: the input position, and whether there is one (and not padding)."""
     table = torch.zeros(1, 1, dtype=torch.long, device=device)
     inside = torch.ones_like(table, dtype=torch.bool)
-    axes = zip(
-        size, output_size, geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True
-    )
+    axes = zip(size, output_size, geometry.kernel, geometry.stride, geometry.padding, geometry.dilation, strict=True)
     for length, outputs, taps, stride, padding, dilation in axes:
         position = torch.arange(outputs, device=device).unsqueeze(1)
         reach = torch.arange(taps, device=device) * dilation - padding

@@ -37,16 +37,10 @@ def channel_graph(model: nn.Module, examples: Sequence[Example], keep: Collectio
     for counter in counters:
         if counter.module in keep:
             trace.ties.freeze(counter.units, Cause(KEPT, module=counter.module))
-    paths = [
-        (example, known) for example, known in zip(examples, labelled, strict=True) if not example.training
-    ]
+    paths = [(example, known) for example, known in zip(examples, labelled, strict=True) if not example.training]
     products = [product for path in paths for product in _assign_costs(trace, layers, *path, 1 / len(paths))]
-    units_by_op = [
-        _units_by_op(trace, example.tape, known) for example, known in zip(examples, labelled, strict=True)
-    ]
-    return ChannelGraph(
-        trace.ties.count, layers, _groups(trace, layers, axes), axes, counters, products, units_by_op
-    )
+    units_by_op = [_units_by_op(trace, example.tape, known) for example, known in zip(examples, labelled, strict=True)]
+    return ChannelGraph(trace.ties.count, layers, _groups(trace, layers, axes), axes, counters, products, units_by_op)
 
 
 def _layers(trace: Trace, examples: Sequence[Example], locked: set[str]) -> dict[str, Layer]:
@@ -91,9 +85,7 @@ def _assign_costs(
 ) -> Iterator[tuple[float, Tensor]]:
     """Add this share of one path's costs to its layers, and yield those of its other operations."""
     tape, share = example.tape, share / example.samples
-    owner = {
-        at: layers[weight] for weight, calls in layer_calls(tape).items() if weight in layers for at in calls
-    }
+    owner = {at: layers[weight] for weight, calls in layer_calls(tape).items() if weight in layers for at in calls}
     for position, macs in enumerate(macs_by_op(tape, example.batch)):
         op = tape.ops[position]
         if layer := owner.get(position):
@@ -134,13 +126,9 @@ def _counters(trace: Trace) -> Iterator[Counter]:
             if size.attribute is not None:
                 suits = attribute == size.attribute
             else:
-                suits = attribute != "_version" and (
-                    not size.inferred or bool(_COUNTS_HEADS.search(attribute))
-                )
+                suits = attribute != "_version" and (not size.inferred or bool(_COUNTS_HEADS.search(attribute)))
             entries = [
-                entry
-                for entry, number in enumerate(whole_numbers(value) if suits else [])
-                if number == len(units)
+                entry for entry, number in enumerate(whole_numbers(value) if suits else []) if number == len(units)
             ]
             guess = None if size.attribute else f"{type(module).__qualname__}.{attribute}"
             for entry in entries[:1] if size.attribute else entries:
@@ -158,9 +146,7 @@ def _groups(trace: Trace, layers: dict[str, Layer], axes: list[Axis]) -> list[Gr
     signature = frozen_by.clone()
     for axis, mark in zip(axes, marks, strict=True):
         signature.index_add_(0, axis.units, mark.expand(len(axis.units)))
-    made = torch.cat(
-        [torch.empty(0, dtype=torch.int32), *(layer.outputs for layer in layers.values())]
-    ).unique()
+    made = torch.cat([torch.empty(0, dtype=torch.int32), *(layer.outputs for layer in layers.values())]).unique()
     members = defaultdict(list)
     for unit, key in zip(made.tolist(), signature[made].tolist(), strict=True):
         members[key].append(unit)

@@ -66,9 +66,7 @@ class Ties:
             apart = one != other
             one, other = one[apart], other[apart]
             # Taking the lowest of all offers keeps the number of rounds logarithmic.
-            self._parent.scatter_reduce_(
-                0, torch.maximum(one, other).long(), torch.minimum(one, other), "amin"
-            )
+            self._parent.scatter_reduce_(0, torch.maximum(one, other).long(), torch.minimum(one, other), "amin")
 
     def merge(self, labels: Tensor, dims: Iterable[int], cause: Cause) -> Tensor:
         """Tie the labels along these dimensions, which then have size one."""

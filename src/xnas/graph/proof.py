@@ -52,9 +52,7 @@ class _Failure:
 class Prover:
     """Freezes the groups whose cuts do not work."""
 
-    def __init__(
-        self, model: nn.Module, forward: Forward, examples: Sequence[Example], graph: ChannelGraph
-    ) -> None:
+    def __init__(self, model: nn.Module, forward: Forward, examples: Sequence[Example], graph: ChannelGraph) -> None:
         self.model, self.forward, self.examples, self.graph = model, forward, examples, graph
 
     def try_every_group(self) -> None:
@@ -74,9 +72,7 @@ class Prover:
         cut_groups = len(remaining)
         while remaining and (failure := self._check(remaining)):
             suspects = self._suspects(failure, remaining)
-            guilty = [
-                group for group in suspects if len(suspects) == 1 or self._check({group: remaining[group]})
-            ]
+            guilty = [group for group in suspects if len(suspects) == 1 or self._check({group: remaining[group]})]
             for group in guilty or suspects:
                 if not guilty or not self._mend_guesses(group, remaining[group]):
                     group.frozen = self._cause(failure, group)
@@ -143,18 +139,14 @@ class Prover:
 
     def _calls(self, tape: Tape) -> list[tuple[int, str]]:
         calls = layer_calls(tape)
-        return sorted(
-            (at, weight) for weight in calls.keys() & self.graph.layers.keys() for at in calls[weight]
-        )
+        return sorted((at, weight) for weight in calls.keys() & self.graph.layers.keys() for at in calls[weight])
 
     def _agreeing_calls(self, example: Example, tape: Tape, stays: Tensor) -> int | None:
         """How many layer calls agree with the masked original before one does not. None if all is well."""
         calls, cut_calls = self._calls(example.tape), self._calls(tape)
         if example.training or [weight for _, weight in calls] != [weight for _, weight in cut_calls]:
             # Dropout, or a branch that the cut sent the other way, leaves only shapes to compare.
-            shapes, cut_shapes = (
-                [each.shapes[slot] for slot in each.outputs] for each in (example.tape, tape)
-            )
+            shapes, cut_shapes = ([each.shapes[slot] for slot in each.outputs] for each in (example.tape, tape))
             return None if shapes == cut_shapes else len(calls)
         tape.borrow_outside_values(example.tape)
         masked, cut = (Run(each, example.batch, _without_mixing) for each in (example.tape, tape))
@@ -170,14 +162,10 @@ class Prover:
             masked.step(partial(_on_input, x * along(kept, dim, x.dim())))
             cut.step(partial(_on_input, expected))
         outputs, cut_outputs = masked.finish(), cut.finish()
-        return (
-            None if len(outputs) == len(cut_outputs) and all(map(close, outputs, cut_outputs)) else len(calls)
-        )
+        return None if len(outputs) == len(cut_outputs) and all(map(close, outputs, cut_outputs)) else len(calls)
 
 
-def _window(
-    example: int, tape: Tape, calls: list[tuple[int, str]], passed: int, crashed_in: Op | None
-) -> _Failure:
+def _window(example: int, tape: Tape, calls: list[tuple[int, str]], passed: int, crashed_in: Op | None) -> _Failure:
     start = calls[min(passed, len(calls)) - 1][0] + 1 if passed else 0
     stop = calls[passed][0] if passed < len(calls) else len(tape.ops) - 1
     return _Failure(example, min(start, stop), stop, crashed_in)

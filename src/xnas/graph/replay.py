@@ -92,10 +92,7 @@ def _same(one: Tape, other: Tape) -> bool:
     return (
         one.ops == other.ops
         and one.constants.keys() == other.constants.keys()
-        and all(
-            slot in one.names or torch.equal(value, other.constants[slot])
-            for slot, value in one.constants.items()
-        )
+        and all(slot in one.names or torch.equal(value, other.constants[slot]) for slot, value in one.constants.items())
     )
 
 

@@ -67,9 +67,7 @@ class Op:
         for position, declared in enumerate(self.func._schema.arguments):
             if declared.name == name:
                 return (
-                    self.args[position]
-                    if position < len(self.args)
-                    else self.kwargs.get(name, declared.default_value)
+                    self.args[position] if position < len(self.args) else self.kwargs.get(name, declared.default_value)
                 )
         return default
 
@@ -132,12 +130,7 @@ class Tape:
         """Take the original's arrays from outside PyTorch, which a replay cannot compute afresh."""
         for slot, value in self.constants.items():
             theirs = original.constants.get(slot)
-            if (
-                slot not in self.names
-                and value.numel() > 1
-                and theirs is not None
-                and theirs.shape == value.shape
-            ):
+            if slot not in self.names and value.numel() > 1 and theirs is not None and theirs.shape == value.shape:
                 self.constants[slot] = theirs
 
 
@@ -190,9 +183,7 @@ def record(model: nn.Module, forward: Forward, batch: Any, tape: Tape | None = N
             output = forward(model, batch)
     tape.outputs = [recorder.slot_of(tensor) for tensor in leaves(output)]
     # Autograd refuses tensors that were made in inference mode, and replays take gradients.
-    tape.constants = {
-        slot: value.clone() if value.is_inference() else value for slot, value in tape.constants.items()
-    }
+    tape.constants = {slot: value.clone() if value.is_inference() else value for slot, value in tape.constants.items()}
     return tape
 
 

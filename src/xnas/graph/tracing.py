@@ -79,9 +79,7 @@ def _make_rectangular(trace: Trace, labels: Tensor) -> None:
     trace.ties.merge(labels, dims[:-1], Cause("they share a tensor with values of a fixed size"))
 
 
-def _freeze_around_untaken_branches(
-    trace: Trace, examples: Sequence[Example], labelled: list[Labelled]
-) -> None:
+def _freeze_around_untaken_branches(trace: Trace, examples: Sequence[Example], labelled: list[Labelled]) -> None:
     """Code that never ran may read or make any tensor that passes between the deciding module's children."""
     outcomes = defaultdict(set)
     for example in examples:
@@ -97,9 +95,7 @@ def _freeze_around_untaken_branches(
             cause = Cause("decides a branch that the data took only one way", op.name, op.module, op.line)
             for slot, labels in known.items():
                 maker = _child(tape.ops[tape.producers[slot]], op)
-                users = [
-                    _child(tape.ops[user], op) for user in tape.users[slot] if start < user < len(tape.ops)
-                ]
+                users = [_child(tape.ops[user], op) for user in tape.users[slot] if start < user < len(tape.ops)]
                 if any(user != maker or user == op.modules for user in users):
                     trace.ties.freeze(labels, cause)
 

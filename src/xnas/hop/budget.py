@@ -32,9 +32,7 @@ class Budget:
     def widths(self, share: float, most: Sequence[int]) -> list[int]:
         """How many kernels each hop may have, if together they may take this share of the budget."""
         each = share * (self.total - self.smallest) / len(self.kernel_costs)
-        return [
-            min(limit, 1 + int(each // cost)) for cost, limit in zip(self.kernel_costs, most, strict=True)
-        ]
+        return [min(limit, 1 + int(each // cost)) for cost, limit in zip(self.kernel_costs, most, strict=True)]
 
     def features(self, spent: int) -> int:
         """How many features the head can weigh, once the hops have taken `spent`."""

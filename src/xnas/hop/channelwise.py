@@ -38,9 +38,7 @@ def by_patches(
     banks = kernels.split([members * children for members, children in runs])
     results = []
     for patches, bank in zip(windows.split([members for members, _ in runs]), banks, strict=True):
-        responses = torch.bmm(
-            bank.view(len(patches), -1, size * size), patches.reshape(len(patches), size * size, -1)
-        )
+        responses = torch.bmm(bank.view(len(patches), -1, size * size), patches.reshape(len(patches), size * size, -1))
         responses = responses.view(len(bank), *patches.shape[3:5], -1).permute(3, 0, 1, 2)
         results.append(pool(responses).permute(1, 2, 3, 0))
     return torch.cat(results).permute(3, 0, 1, 2)

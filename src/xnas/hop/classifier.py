@@ -85,9 +85,7 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
             network, energies = fit_paper(data, budget, self.threshold, self.n_selected, self.lag_clusters)
         else:
             network, energies = fit_default(data, budget)
-        preprocessing = Preprocessing(
-            images.shape, std=(network.stack.byte_divisor / 255,), crop_mode="squash"
-        )
+        preprocessing = Preprocessing(images.shape, std=(network.stack.byte_divisor / 255,), crop_mode="squash")
         set_card(network, Card(preprocessing, [str(name) for name in classes]))
         self.classes_, self.module_, self.n_parameters_ = classes, network, count_parameters(network)
         self._describe(network.stack, energies)
@@ -138,9 +136,7 @@ def _encode(y: Any, images: int) -> tuple[np.ndarray, np.ndarray]:
             check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
     except TypeError as error:
-        raise DataError(
-            f"The labels cannot be sorted ({error}). Make them all text or all integers."
-        ) from error
+        raise DataError(f"The labels cannot be sorted ({error}). Make them all text or all integers.") from error
     if len(labels) != images:
         raise DataError(f"There are {images:,} images but {len(labels):,} labels. Give one label an image.")
     if len(classes) < 2:

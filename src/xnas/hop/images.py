@@ -11,6 +11,7 @@ from torch import Tensor
 
 from xnas.errors import DataError
 from xnas.hop.network import HopStack
+from xnas.io.devices import device_named
 
 MAX_CHANNELS = 64
 MAX_PIXELS = 2048 * 2048
@@ -38,9 +39,7 @@ class Images:
                 f"{MAX_CHANNELS}). If they are (N, C, H, W), pass np.moveaxis(images, 1, -1)."
             )
         if height * width > MAX_PIXELS:
-            raise DataError(
-                f"Images of {height}×{width} pass the limit of {MAX_PIXELS:,} pixels. Resize them."
-            )
+            raise DataError(f"Images of {height}×{width} pass the limit of {MAX_PIXELS:,} pixels. Resize them.")
 
     def __len__(self) -> int:
         return len(self.array)
@@ -75,9 +74,7 @@ class Images:
         self = cls(images, stack.gain.device)
         if self.shape != stack.image_shape:
             fitted, given = (f"{h}×{w} with {c} channel(s)" for c, h, w in (stack.image_shape, self.shape))
-            raise DataError(
-                f"The model was fitted on images of {fitted}, not {given}. Convert them to match."
-            )
+            raise DataError(f"The model was fitted on images of {fitted}, not {given}. Convert them to match.")
         if self.divisor != 1:
             self.divisor = stack.byte_divisor
         excess = float((self.read(slice(16)) - stack.offset).abs().max() * stack.gain)
@@ -107,7 +104,5 @@ def _as_array(images: Any) -> np.ndarray:
             )
     array = np.asarray(images)
     if array.dtype.kind not in "buif":
-        raise DataError(
-            f"Images must be an array of real numbers, not of {array.dtype}. Pass uint8 or floats."
-        )
+        raise DataError(f"Images must be an array of real numbers, not of {array.dtype}. Pass uint8 or floats.")
     return array

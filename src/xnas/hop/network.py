@@ -187,9 +187,7 @@ class PixelHopNet(nn.Module):
     weight: Tensor
     bias: Tensor
 
-    def __init__(
-        self, image_shape: Sequence[int], hops: Sequence[dict[str, Any]], features: int, classes: int
-    ) -> None:
+    def __init__(self, image_shape: Sequence[int], hops: Sequence[dict[str, Any]], features: int, classes: int) -> None:
         super().__init__()
         self.stack = HopStack(image_shape, hops)
         self.weight, self.bias = _fixed(classes - 1, features), _fixed(classes - 1)

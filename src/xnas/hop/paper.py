@@ -84,15 +84,13 @@ def _rank_features(stack: HopStack, data: TrainingSet, total: int, n_selected: i
     everything = torch.arange(stack.n_features, device=data.images.device)
     blocks = everything.split([hop.n_features for hop in stack.hops])
     candidates = [
-        (len(hop.weight), columns)
+        columns
         for hop, columns in zip(stack.hops, blocks, strict=True)
         if math.prod(hop.output_shape[1:]) <= _LARGEST_MAP or hop is stack.hops[-1]
     ]
-    skipped = int(candidates[0][1][0])
+    skipped = int(candidates[0][0])
     rows = data.fitted[: max(100, min(_SAMPLE, 200_000_000 // (stack.n_features - skipped)))]
-    first = data.images.map(
-        lambda images: stack(images)[:, skipped:], rows[: len(rows) // 16 + 16], stack.batch_size
-    )
+    first = data.images.map(lambda images: stack(images)[:, skipped:], rows[: len(rows) // 16 + 16], stack.batch_size)
     mean, deviation = first.mean(0), first.std(0, correction=0) + 1e-12
 
     def quantise(images: Tensor) -> Tensor:
@@ -100,15 +98,12 @@ def _rank_features(stack: HopStack, data: TrainingSet, total: int, n_selected: i
         positions = (stack(images)[:, skipped:] - mean) * (_BINS / 6 / deviation) + _BINS / 2
         return positions.clamp_(0, _BINS - 1).byte()
 
-    losses = cross_entropy(
-        data.images.map(quantise, rows, stack.batch_size), data.labels_of(rows), data.classes
-    )
+    losses = cross_entropy(data.images.map(quantise, rows, stack.batch_size), data.labels_of(rows), data.classes)
     chosen: list[Tensor] = []
-    waiting = sum(nodes for nodes, _ in candidates)
-    # Hops share the total by their nodes. Late ones have small maps, and leave what they cannot use.
-    for nodes, columns in reversed(candidates):
-        count = min(len(columns), math.ceil(total * nodes / waiting), n_selected or total)
-        total, waiting = total - count, waiting - nodes
+    # Hops share the total equally. Late ones have small maps, and leave what they cannot use.
+    for waiting, columns in reversed(list(enumerate(candidates, 1))):
+        count = min(len(columns), total // waiting, n_selected or total)
+        total -= count
         if count:
             chosen.append(columns[losses[columns - skipped].topk(count, largest=False).indices.sort().values])
     return chosen[::-1]

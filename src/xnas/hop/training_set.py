@@ -21,9 +21,7 @@ Features = Callable[[np.ndarray], Tensor]
 class TrainingSet:
     """`fitted` and `held_out` are shuffled rows. Every class keeps at least one image in `fitted`."""
 
-    def __init__(
-        self, images: Images, labels: np.ndarray, random: np.random.RandomState, progress: Progress
-    ) -> None:
+    def __init__(self, images: Images, labels: np.ndarray, random: np.random.RandomState, progress: Progress) -> None:
         self.images, self.labels, self.random, self.progress = images, labels, random, progress
         self.classes = int(labels.max()) + 1
         self.rows = random.permutation(len(labels))
@@ -40,9 +38,7 @@ class TrainingSet:
     def targets_of(self, rows: np.ndarray) -> Tensor:
         return functional.one_hot(self.labels_of(rows), self.classes).float()
 
-    def stream(
-        self, features: Features, rows: np.ndarray, stage: str | None = None
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    def stream(self, features: Features, rows: np.ndarray, stage: str | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of features and one-hot targets, under a progress bar if the stage has a name."""
         parts = batches(rows, _BATCH)
         for batch in self.progress.track(parts, stage) if stage else parts:

@@ -126,9 +126,7 @@ class ArrayImages(Dataset):
                 f"The images have (channels, height, width) = {(channels, height, width)}, but the model "
                 f"takes {preprocessing.input_size}. Convert them, or give them as files in class folders."
             )
-        self.mean, self.std = (
-            255 * np.array(each, np.float32) for each in (preprocessing.mean, preprocessing.std)
-        )
+        self.mean, self.std = (255 * np.array(each, np.float32) for each in (preprocessing.mean, preprocessing.std))
 
     def __len__(self) -> int:
         return len(self.images)

@@ -33,9 +33,7 @@ class Batch:
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Any:
         """The inputs, ready for a model on this device."""
-        return substitute(
-            self.inputs, Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None)
-        )
+        return substitute(self.inputs, Tensor, lambda x: x.to(device, dtype if x.is_floating_point() else None))
 
 
 def call(model: nn.Module, inputs: Any) -> Any:

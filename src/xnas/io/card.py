@@ -29,13 +29,9 @@ class Preprocessing:
             object.__setattr__(self, name, tuple(getattr(self, name)))
         channels, *sides = self.input_size
         if len(sides) != 2 or not all(0 < side <= _LONGEST_SIDE * min(self.crop_pct, 1) for side in sides):
-            raise DataError(
-                f"The image size {sides} must be a height and a width from 1 to {_LONGEST_SIDE:,}."
-            )
+            raise DataError(f"The image size {sides} must be a height and a width from 1 to {_LONGEST_SIDE:,}.")
         if not {len(self.mean), len(self.std)} <= {1, channels} or min(self.std) <= 0:
-            raise DataError(
-                f"The mean and the deviation need 1 or {channels} numbers each, the deviation above 0."
-            )
+            raise DataError(f"The mean and the deviation need 1 or {channels} numbers each, the deviation above 0.")
 
 
 @dataclass(frozen=True)

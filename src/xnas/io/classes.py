@@ -12,9 +12,7 @@ from xnas.errors import DataError
 from xnas.io.card import imagenet_classes
 
 _WORDNET_ID = re.compile(r"n\d{8}(?![^\W_])")
-_MEND = (
-    "Give `--classes FILE`, with the folder name of each of the model's outputs on its own line, in order."
-)
+_MEND = "Give `--classes FILE`, with the folder name of each of the model's outputs on its own line, in order."
 
 
 def read_classes(path: Path) -> list[str]:
@@ -34,9 +32,7 @@ def class_folders(root: Path, images: Sequence[Path]) -> list[str]:
     """For each image, the folder directly under `root` that it lies in."""
     for image in images:
         if len(image.relative_to(root).parts) < 2:
-            raise DataError(
-                f"{image} is in no class folder. Put each image in a folder named after its class."
-            )
+            raise DataError(f"{image} is in no class folder. Put each image in a folder named after its class.")
     return [image.relative_to(root).parts[0] for image in images]
 
 
@@ -65,9 +61,7 @@ def _by_name(names: list[str], classes: Sequence[str]) -> dict[str, int]:
     index = {}
     for name in names:
         wnid = match[0] if (match := _WORDNET_ID.match(name)) else name
-        found = (
-            tiers[0].get(name) or tiers[1].get(wnid) or tiers[3].get(_key(name)) or tiers[2].get(_key(name))
-        )
+        found = tiers[0].get(name) or tiers[1].get(wnid) or tiers[3].get(_key(name)) or tiers[2].get(_key(name))
         if not found:
             raise DataError(f"The folder {name!r} names none of the model's classes. {_MEND}")
         if len(found) > 1:
@@ -84,18 +78,10 @@ def _by_order(names: list[str], outputs: int) -> dict[str, int]:
     numbers = [int(name) for name in names] if all(name.isdecimal() for name in names) else None
     if len(names) == outputs and (numbers is None or numbers == sorted(numbers)):
         return {name: output for output, name in enumerate(names)}
-    if (
-        numbers
-        and len(names) < outputs
-        and min(numbers) == 0
-        and max(numbers) < outputs
-        and numbers == sorted(numbers)
-    ):
+    if numbers and len(names) < outputs and min(numbers) == 0 and max(numbers) < outputs and numbers == sorted(numbers):
         return dict(zip(names, numbers, strict=True))
     cause = (
-        "they sort differently as text and as numbers"
-        if len(names) == outputs
-        else f"the model has {outputs} outputs"
+        "they sort differently as text and as numbers" if len(names) == outputs else f"the model has {outputs} outputs"
     )
     raise DataError(f"Which outputs the {len(names)} class folders stand for is ambiguous: {cause}. {_MEND}")
 

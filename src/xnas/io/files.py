@@ -38,8 +38,6 @@ def write_atomically(path: PathLike, content: bytes) -> None:
             partial.chmod(target.stat().st_mode)
         partial.replace(target)
     except OSError as error:
-        raise XnasError(
-            f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged."
-        ) from error
+        raise XnasError(f"Cannot write {path}: {error.strerror}. Any earlier file there is unchanged.") from error
     finally:
         partial.unlink(missing_ok=True)

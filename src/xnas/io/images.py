@@ -74,9 +74,7 @@ def opened(path: Path) -> Iterator[Image.Image]:
 def read_image(path: Path, channels: int = 3, needed_side: int | None = None) -> Image.Image:
     """Upright, with 8 bits a channel. A JPEG far larger than `needed_side` is decoded at a fraction of its size."""
     if channels not in _MODES:
-        raise DataError(
-            f"The model takes {channels} channels, which image files do not have. Use the Python API."
-        )
+        raise DataError(f"The model takes {channels} channels, which image files do not have. Use the Python API.")
     with opened(path) as image:
         if needed_side:
             image.draft(None, (2 * needed_side, 2 * needed_side))

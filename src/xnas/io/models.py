@@ -66,9 +66,7 @@ def _fine_tuned(source: str, name: str, path: Path) -> nn.Module:
         {"transform_input": True} if source == "torchvision" and name in ("googlenet", "inception_v3") else {}
     )
     values, model = _read_weights(path), Origin(source, name, arguments).build()
-    *_, head = (
-        f"{key}.weight" for key, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d)
-    )
+    *_, head = (f"{key}.weight" for key, module in model.named_modules() if isinstance(module, nn.Linear | nn.Conv2d))
     outputs = len(values.get(head, model.get_parameter(head)))
     retrained = outputs != len(model.get_parameter(head))
     if retrained:
@@ -108,9 +106,7 @@ def _from_code(name: str) -> nn.Module:
         spec.loader.exec_module(module)
         model = getattr(module, function)()
     except Exception as error:
-        raise ModelError(
-            f"Calling {function}() from {file} failed with {type(error).__name__}: {error}"
-        ) from error
+        raise ModelError(f"Calling {function}() from {file} failed with {type(error).__name__}: {error}") from error
     if not isinstance(model, nn.Module):
         raise ModelError(f"{name} must return a torch.nn.Module, but returned a {type(model).__name__}.")
     return model
@@ -135,9 +131,7 @@ def _read_weights(path: Path) -> dict[str, Tensor]:
         if isinstance(values, Mapping) and isinstance(values.get(key), Mapping):
             values = values[key]
     if not isinstance(values, Mapping) or not all(isinstance(value, Tensor) for value in values.values()):
-        raise ModelError(
-            f"{path} is not a state dict. Save `model.state_dict()`, alone or under the key `state_dict`."
-        )
+        raise ModelError(f"{path} is not a state dict. Save `model.state_dict()`, alone or under the key `state_dict`.")
     for wrapper in ("_orig_mod.", "module.", "_orig_mod."):
         if all(key.startswith(wrapper) for key in values):
             values = {key.removeprefix(wrapper): value for key, value in values.items()}
@@ -151,7 +145,5 @@ def _load_weights(model: nn.Module, values: dict[str, Tensor], path: Path) -> No
     first_name = {id(tensor): name for name, tensor in tensors.items()}
     state = model.state_dict(keep_vars=True)
     for name, value in values.items():
-        filled[first_name.get(id(state.get(name)), name)] = (
-            value.to(state[name].dtype) if name in state else value
-        )
+        filled[first_name.get(id(state.get(name)), name)] = value.to(state[name].dtype) if name in state else value
     assign(model, filled, f"The weights in {path} do not fit the model")

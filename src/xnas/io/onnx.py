@@ -100,14 +100,10 @@ class _Flat(nn.Module):
         self.model, self.example, self.call = model, example, forward
         tensors = list(leaves(example))
         if not tensors or not tensors[0].dim() or not len(tensors[0]):
-            raise DataError(
-                "The example must be a batch of at least one input: a tensor, or a tuple or dict of them."
-            )
+            raise DataError("The example must be a batch of at least one input: a tensor, or a tuple or dict of them.")
         self.batched = [tensor.shape[:1] == tensors[0].shape[:1] for tensor in tensors]
         keywords = (
-            [key for key, value in example.items() if isinstance(value, Tensor)]
-            if isinstance(example, dict)
-            else []
+            [key for key, value in example.items() if isinstance(value, Tensor)] if isinstance(example, dict) else []
         )
         self.names = keywords if len(keywords) == len(tensors) else _numbered("input", len(tensors))
 

@@ -45,9 +45,7 @@ class Origin:
         if not self.arguments.keys() <= _ARGUMENTS[self.source] or not all(
             value is None or (torch.tensor(value) <= 1 << 20).all() for value in self.arguments.values()
         ):
-            raise ModelError(
-                f"{self.source}/{self.name} cannot be built with the arguments {self.arguments}."
-            )
+            raise ModelError(f"{self.source}/{self.name} cannot be built with the arguments {self.arguments}.")
         if self.source == "timm":
             import timm
 
@@ -103,14 +101,10 @@ def _candidates(model: Any) -> Iterator[Origin]:
     elif home.startswith("torchvision.models."):
         from torchvision.models import get_model_builder, list_models
 
-        arguments = {
-            key: getattr(model, key) for key in ("aux_logits", "transform_input") if hasattr(model, key)
-        }
+        arguments = {key: getattr(model, key) for key in ("aux_logits", "transform_input") if hasattr(model, key)}
         if hasattr(model, "aux_classifier"):
             arguments["aux_loss"] = model.aux_classifier is not None
-        heads = [
-            layer.weight.shape[0] for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)
-        ]
+        heads = [layer.weight.shape[0] for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
         for name in list_models():
             if get_model_builder(name).__module__ == home:
                 yield Origin("torchvision", name, arguments | {"num_classes": heads[-1]})
@@ -143,7 +137,5 @@ def _outline(model: nn.Module) -> list[Any]:
             if isinstance(value, int | float | str | tuple | FunctionType) and not _INCIDENTAL.search(key)
         }
         idle = isinstance(module, nn.Identity) or type(module).__name__.startswith("Drop")
-        outline.append(
-            name if idle else (name, type(module), {key: str(value) for key, value in settings.items()})
-        )
+        outline.append(name if idle else (name, type(module), {key: str(value) for key, value in settings.items()}))
     return outline

@@ -43,11 +43,7 @@ def draw(
     count = 0
     for batch in _batches(data, generator, opaque):
         most = limit or usual_limit(batch, plenty)
-        pieces = (
-            [batch[at : at + 1] for at in range(min(batch.size, most - count))]
-            if batch.divisible
-            else [batch]
-        )
+        pieces = [batch[at : at + 1] for at in range(min(batch.size, most - count))] if batch.divisible else [batch]
         samples += pieces
         count += sum(piece.size for piece in pieces)
         if count >= most:
@@ -62,9 +58,7 @@ def draw(
 
 
 def batch_size(sample_values: int, device: torch.device) -> int:
-    return max(
-        2, min(_LARGEST_BATCH, _BATCH_VALUES["cpu" if device.type == "cpu" else "gpu"] // sample_values)
-    )
+    return max(2, min(_LARGEST_BATCH, _BATCH_VALUES["cpu" if device.type == "cpu" else "gpu"] // sample_values))
 
 
 def _values(batch: Batch) -> int:
@@ -80,9 +74,7 @@ def _batches(data: Any, generator: torch.Generator, opaque: bool) -> Iterator[Ba
     """Data is often sorted by class, so whatever can be indexed is read in random order."""
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if isinstance(data, str | bytes) or not (indexed or isinstance(data, Iterable)):
-        raise DataError(
-            f"`data` must be a tensor, a dataset or an iterable of batches, not a {type(data).__name__}."
-        )
+        raise DataError(f"`data` must be a tensor, a dataset or an iterable of batches, not a {type(data).__name__}.")
     if isinstance(data, Tensor | np.ndarray | Mapping) or _is_pair(data):
         whole = _as_batch(data, opaque, divisible=True)
         yield from (whole[at : at + 1] for at in torch.randperm(whole.size, generator=generator).tolist())
@@ -141,15 +133,12 @@ def _regroup(samples: list[Batch], device: torch.device) -> list[Batch]:
     """Join single samples of the same form."""
     alike = defaultdict(list)
     for sample in samples:
-        form = substitute(
-            (sample.inputs, sample.targets), Tensor, lambda tensor: (tensor.shape, tensor.dtype)
-        )
+        form = substitute((sample.inputs, sample.targets), Tensor, lambda tensor: (tensor.shape, tensor.dtype))
         alike[repr(form) if sample.divisible else id(sample)].append(sample)
     batches = []
     for group in alike.values():
         size = batch_size(_values(group[0]), device)
         batches += [
-            joined(group[at : at + size]) if group[0].divisible else group[0]
-            for at in range(0, len(group), size)
+            joined(group[at : at + size]) if group[0].divisible else group[0] for at in range(0, len(group), size)
         ]
     return batches

@@ -92,17 +92,13 @@ def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:
     return result.eval()
 
 
-def assign(
-    model: nn.Module, values: Mapping[str, Tensor], problem: str, optional: Collection[str] = ()
-) -> None:
+def assign(model: nn.Module, values: Mapping[str, Tensor], problem: str, optional: Collection[str] = ()) -> None:
     """Give the model these tensors, in their own precision, or say which do not fit."""
     tensors = named_tensors(model)
     faults = {
         "missing": sorted((tensors.keys() & model.state_dict().keys()) - values.keys()),
         "unexpected": sorted(values.keys() - tensors.keys() - set(optional)),
-        "of another shape": [
-            name for name in tensors if name in values and values[name].shape != tensors[name].shape
-        ],
+        "of another shape": [name for name in tensors if name in values and values[name].shape != tensors[name].shape],
     }
     if any(faults.values()):
         listed = (f"{len(names)} {kind} ({', '.join(names[:5])})" for kind, names in faults.items() if names)
@@ -118,9 +114,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get("xnas")
             if text is None:
-                raise ModelError(
-                    f"{path} holds bare weights, not a model that xnas saved. Give it as `--weights`."
-                )
+                raise ModelError(f"{path} holds bare weights, not a model that xnas saved. Give it as `--weights`.")
             header = json.loads(text)
             if header["version"] > FORMAT_VERSION:
                 raise ModelError(
@@ -134,13 +128,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ) from error
 
 
-def _plan(
-    plain: list[str], shapes: dict[str, list[int]], attributes: dict[str, Any], factors: dict[str, Any]
-) -> Plan:
+def _plan(plain: list[str], shapes: dict[str, list[int]], attributes: dict[str, Any], factors: dict[str, Any]) -> Plan:
     if sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS or any(
         rank > _HIGHEST_RANK for _, rank in factors.values()
     ):
-        raise ModelError(
-            f"The file declares more than {_MOST_ELEMENTS:,} weights or a rank above {_HIGHEST_RANK:,}."
-        )
+        raise ModelError(f"The file declares more than {_MOST_ELEMENTS:,} weights or a rank above {_HIGHEST_RANK:,}.")
     return Plan(plain, shapes, attributes, {name: (kind, rank) for name, (kind, rank) in factors.items()})

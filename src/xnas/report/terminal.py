@@ -71,9 +71,7 @@ def _inspected(layers: list[LayerReport]) -> Table:
         costs = str(layer.outputs), amount(layer.macs), amount(layer.params)
         deleterious = "" if layer.deleterious is None else str(len(layer.deleterious))
         moves = ", ".join(["cut"] * layer.can_cut + ["factorise"] * layer.can_factorize)
-        result.add_row(
-            literal(layer.name), *costs, share(layer.di), share(layer.label_di), deleterious, moves
-        )
+        result.add_row(literal(layer.name), *costs, share(layer.di), share(layer.label_di), deleterious, moves)
     return result
 
 

@@ -37,9 +37,7 @@ class _Move(NamedTuple):
     savings: Cost
 
 
-def allocate(
-    graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost
-) -> Allocation:
+def allocate(graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost) -> Allocation:
     """The first point on the path within `bound`, or else its end. A cost without a budget has an infinite bound."""
     walk = _Walk(graph, curves, parameters, start, np.isfinite(bound) / np.maximum(start, 1))
     best: Allocation | None = None
@@ -93,12 +91,10 @@ class _Walk:
         self.losses = [curves.removals[group].losses.numpy()[::-1] for group in self.groups]
         self.touching = defaultdict(list)
         for group, layers in enumerate(self.costs.touched):
-            for layer in layers:
+            for layer in layers.tolist():
                 self.touching[layer].append(group)
         self.loss, self.floor = 0.0, -np.inf
-        self.rates = np.array(
-            [self._best(variable).rate for variable in range(len(self.groups) + len(self.layers))]
-        )
+        self.rates = np.array([self._best(variable).rate for variable in range(len(self.groups) + len(self.layers))])
 
     def best_move(self) -> _Move | None:
         """The move that loses least for what it saves, of those that leave the cost above the floor."""

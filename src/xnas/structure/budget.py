@@ -14,9 +14,7 @@ from xnas.structure.costs import Cost
 
 Budget = float | str
 
-_AMOUNT = re.compile(
-    r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([kmgbt%]?)\s*(?:macs?|params?)?\s*", re.IGNORECASE
-)
+_AMOUNT = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*([kmgbt%]?)\s*(?:macs?|params?)?\s*", re.IGNORECASE)
 _MOST_GROWTH = 100
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "b": 1e9, "t": 1e12}
 

@@ -65,24 +65,18 @@ def choose_rows(importance: Tensor, wanted: int, generator: torch.Generator) -> 
     return rows, times.to(share.dtype) / wanted
 
 
-def calibrate(
-    subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress
-) -> dict[str, Statistics]:
+def calibrate(subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress) -> dict[str, Statistics]:
     """One forward and one backward pass over the batches."""
     samples = count(batches)
     player, generator = subject.player(subject.dense), torch.Generator(subject.device).manual_seed(seed)
-    statistics = {
-        weight: Statistics(samples) for weight, layer in subject.graph.layers.items() if layer.calls
-    }
+    statistics = {weight: Statistics(samples) for weight, layer in subject.graph.layers.items() if layer.calls}
 
     def observe(size: int, call: Call) -> None:
         layer = subject.graph.layers[call.weight]
         _record(statistics[call.weight], layer, call, size, -(-_ROWS * size // samples), generator)
 
     for batch in progress.track(batches, "Calibrating"):
-        show_gradients(
-            player, subject.inputs(batch), batch.size, statistics, partial(observe, batch.size), generator
-        )
+        show_gradients(player, subject.inputs(batch), batch.size, statistics, partial(observe, batch.size), generator)
     return statistics
 
 

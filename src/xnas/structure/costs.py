@@ -27,9 +27,7 @@ def terms(layer: Layer, factor: tuple[Kind, int] | None = None) -> Array:
     inputs, outputs, geometry = len(layer.inputs), len(layer.outputs), layer.geometry
     whole, nothing = np.array([layer.macs / (inputs * outputs), geometry.taps / geometry.groups]), np.zeros(2)
     if factor is None:
-        return np.array(
-            [nothing, nothing, whole * inputs] if layer.whole_groups else [whole, nothing, nothing]
-        )
+        return np.array([nothing, nothing, whole * inputs] if layer.whole_groups else [whole, nothing, nothing])
     kind, rank = factor
     first, second = whole, np.array([layer.rows, 1])
     if kind == "spatial":
@@ -43,9 +41,7 @@ class Costs:
     def __init__(self, graph: ChannelGraph, groups: Sequence[Group], parameters: dict[str, int]) -> None:
         layers = list(graph.layers.values())
         self.terms = np.array([terms(layer) for layer in layers]).reshape(-1, 3, 2)
-        self._widths = np.array([(len(layer.inputs), len(layer.outputs)) for layer in layers], float).reshape(
-            -1, 2
-        )
+        self._widths = np.array([(len(layer.inputs), len(layer.outputs)) for layer in layers], float).reshape(-1, 2)
         marker = torch.full((graph.unit_count,), len(groups))
         for index, group in enumerate(groups):
             marker[group.units[0]] = index
@@ -63,9 +59,7 @@ class Costs:
             self._elsewhere[:, 0] += macs / len(units) * appearances(units)
         for axis in graph.axes:
             if axis.tensor not in graph.layers:
-                self._elsewhere[:, 1] += (
-                    parameters.get(axis.tensor, 0) / len(axis.units) * appearances(axis.units)
-                )
+                self._elsewhere[:, 1] += parameters.get(axis.tensor, 0) / len(axis.units) * appearances(axis.units)
 
     def of_forms(self, layer: int, forms: Array) -> Cost:
         """What a layer would cost with each of these terms, at its present widths."""
@@ -78,9 +72,7 @@ class Costs:
         (inputs, outputs), (per_input, per_output) = self._widths[layers].T, self._shares[group, layers].T
         a, b, c = self.terms[layers].transpose(1, 0, 2)
         slope = (per_input * outputs + per_output * inputs) @ a + per_input @ b + per_output @ c
-        return units[:, None] * (slope + self._elsewhere[group]) + units[:, None] ** 2 * (
-            (per_input * per_output) @ a
-        )
+        return units[:, None] * (slope + self._elsewhere[group]) + units[:, None] ** 2 * ((per_input * per_output) @ a)
 
     def add(self, group: int, units: int) -> None:
         self._widths += self._shares[group] * units

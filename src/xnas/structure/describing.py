@@ -16,9 +16,7 @@ def size_of(subject: Subject, model: nn.Module) -> Size:
 
 
 def original_size(subject: Subject) -> Size:
-    return Size(
-        subject.macs(subject.dense), sum(parameter.numel() for parameter in subject.original.parameters())
-    )
+    return Size(subject.macs(subject.dense), sum(parameter.numel() for parameter in subject.original.parameters()))
 
 
 def layer_reports(graph: ChannelGraph) -> dict[str, LayerReport]:
@@ -38,9 +36,7 @@ def layer_reports(graph: ChannelGraph) -> dict[str, LayerReport]:
     }
 
 
-def changed_layers(
-    graph: ChannelGraph, copies: Tensor, factors: dict[str, tuple[Kind, int]]
-) -> list[LayerReport]:
+def changed_layers(graph: ChannelGraph, copies: Tensor, factors: dict[str, tuple[Kind, int]]) -> list[LayerReport]:
     entries = layer_reports(graph)
     for weight, entry in entries.items():
         entry.inputs_after = int(copies[graph.layers[weight].inputs].sum())

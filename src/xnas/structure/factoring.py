@@ -31,9 +31,7 @@ class ChannelFactoring:
         if weights is not None:
             # One step of subspace iteration follows a small change for far less than a new decomposition.
             whitened = loss.whitened(weights)
-            directions = self._directions = _leading(
-                torch.linalg.qr(whitened.T @ (whitened @ directions)).Q, rank
-            )
+            directions = self._directions = _leading(torch.linalg.qr(whitened.T @ (whitened @ directions)).Q, rank)
         encoder = loss.root @ directions
         first = join_weight(loss.geometry, [weight @ encoder for weight in weights or loss.weights])
         second = torch.linalg.solve_triangular(loss.root.T, directions, upper=True)
@@ -64,9 +62,7 @@ class SpatialFactoring:
         target = self._by_column((weights or self.loss.weights)[0])
         pull = (self.gram @ target.flatten(0, 1)).view_as(target)
         if weights is None:
-            first = torch.linalg.solve_triangular(
-                self.column_root.T, _leading(self._directions, rank), upper=True
-            )
+            first = torch.linalg.solve_triangular(self.column_root.T, _leading(self._directions, rank), upper=True)
         else:
             first = self._better_first(pull, *self._last)
         self._last = first, self._best_second(pull, first)
@@ -75,19 +71,12 @@ class SpatialFactoring:
         return _balanced(first.unsqueeze(-1), second.permute(2, 1, 0).unsqueeze(2))
 
     def _by_column(self, weight: Tensor) -> Tensor:
-        return (
-            (weight @ self.loss.root)
-            .view(self.height, self.width, self.channels, -1)
-            .transpose(0, 1)
-            .flatten(1, 2)
-        )
+        return (weight @ self.loss.root).view(self.height, self.width, self.channels, -1).transpose(0, 1).flatten(1, 2)
 
     def _best_second(self, pull: Tensor, first: Tensor) -> Tensor:
         half = (self.gram.view(-1, len(first)) @ first).view(self.width, len(first), -1)
         root = _safe_root((first.T @ half).flatten(0, 1))
-        return torch.cholesky_solve((first.T @ pull).flatten(0, 1), root).reshape(
-            self.width, first.shape[1], -1
-        )
+        return torch.cholesky_solve((first.T @ pull).flatten(0, 1), root).reshape(self.width, first.shape[1], -1)
 
     def _better_first(self, pull: Tensor, first: Tensor, second: Tensor) -> Tensor:
         """A few conjugate-gradient steps, preconditioned by the solution for uncorrelated columns."""
@@ -124,9 +113,7 @@ def _balanced(first: Tensor, second: Tensor, transposed: bool = False) -> tuple[
     """Give each component one norm in both factors: that trains best, and suits half precision."""
     first = first.transpose(0, 1) if transposed else first
     norms = [torch.linalg.vector_norm(side.flatten(1), dim=1) for side in (first, second.transpose(0, 1))]
-    scale = torch.where(norms[0] * norms[1] > 0, (norms[1] / norms[0]).sqrt(), 0).view(
-        -1, *[1] * (first.dim() - 1)
-    )
+    scale = torch.where(norms[0] * norms[1] > 0, (norms[1] / norms[0]).sqrt(), 0).view(-1, *[1] * (first.dim() - 1))
     first, second = first * scale, second * torch.where(scale > 0, 1 / scale, 0).transpose(0, 1)
     return (first.transpose(0, 1) if transposed else first), second
 

@@ -19,8 +19,7 @@ def fidelity(subject: Subject, model: nn.Module, batches: Iterable[Batch]) -> Fi
     for batch in batches:
         outputs = (player.start(subject.inputs(batch)).finish() for player in players)
         ideal, actual = (
-            next((each for each in output if each.is_floating_point() and each.dim()), None)
-            for output in outputs
+            next((each for each in output if each.is_floating_point() and each.dim()), None) for output in outputs
         )
         if ideal is not None and actual is not None and ideal.shape == actual.shape and ideal.numel():
             scores = ideal.dim() == 2 and ideal.shape[1] > 1

@@ -82,9 +82,7 @@ class LayerFit:
         if self.limit is not None:
             kind, _, sensitivity = self.limit
             weight = join_weight(self.geometry, self.matrices)
-            self.factoring = factoring(
-                Quadratic.of(self.geometry, weight, self.grams, sensitivity, self.roots), kind
-            )
+            self.factoring = factoring(Quadratic.of(self.geometry, weight, self.grams, sensitivity, self.roots), kind)
         fitted = self._within_limit(None)
         if len(self.parts) == 1 and all(seen.activation for seen in self.observations):
             for _ in range(_ACTIVATION_STEPS):
@@ -143,9 +141,7 @@ class LayerFit:
         if self.intercept:
             cross -= self.means[0].mT * mean
             self.mean_output = self.mean_output + mean
-        self.matrices = [
-            matrix + torch.cholesky_solve(cross + self.pull * (self.old[0] - matrix), self.roots[0])
-        ]
+        self.matrices = [matrix + torch.cholesky_solve(cross + self.pull * (self.old[0] - matrix), self.roots[0])]
 
     def _chunks(self) -> Iterator[list[Observation]]:
         size = -(-_CHUNK_ROWS // len(self.observations[0].rows))

@@ -65,9 +65,7 @@ def _deleterious(subject: Subject, curves: Curves, threshold: float) -> Tensor:
     return ~subject.graph.stays(gone)
 
 
-def _observations(
-    subject: Subject, batches: Iterable[Batch]
-) -> Iterator[tuple[str, Tensor, list[Tensor | None]]]:
+def _observations(subject: Subject, batches: Iterable[Batch]) -> Iterator[tuple[str, Tensor, list[Tensor | None]]]:
     """For each layer: its output averaged over each sample's positions, the model's output and the labels."""
     player = subject.player(subject.dense)
     features, seen = defaultdict(list), defaultdict(list)
@@ -75,17 +73,13 @@ def _observations(
     labels: list[Tensor | None] = []
     for index, batch in enumerate(batches):
         run = player.start(subject.inputs(batch))
-        for position, weight in sorted(
-            (calls[-1], weight) for weight, calls in layer_calls(run.tape).items()
-        ):
+        for position, weight in sorted((calls[-1], weight) for weight, calls in layer_calls(run.tape).items()):
             run.advance(position)
             rows = Geometry.of(run.tape.ops[position], run.tape).rows(run.step())
             if weight in subject.graph.layers and len(rows) % batch.size == 0:
                 features[weight].append(rows.unflatten(0, (batch.size, -1)).mean(1))
                 seen[weight].append(index)
-        outputs.append(
-            _per_sample(next((each for each in run.finish() if each.is_floating_point()), None), batch)
-        )
+        outputs.append(_per_sample(next((each for each in run.finish() if each.is_floating_point()), None), batch))
         labels.append(_per_sample(batch.targets, batch))
     for weight, means in features.items():
         targets = [_joined([each[index] for index in seen[weight]], subject) for each in (outputs, labels)]
@@ -121,10 +115,6 @@ def _shares_explained(features: Tensor, targets: list[Tensor | None]) -> list[fl
     def share(target: Tensor) -> float | None:
         target = target - target.mean(0)
         energy = float(target.square().sum())
-        return (
-            max(0.0, (float((white.T @ target).square().sum()) / energy - chance) / (1 - chance))
-            if energy
-            else None
-        )
+        return max(0.0, (float((white.T @ target).square().sum()) / energy - chance) / (1 - chance)) if energy else None
 
     return [None if target is None else share(target) for target in targets]

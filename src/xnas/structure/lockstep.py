@@ -72,8 +72,6 @@ class Lockstep:
             if reachable := all(run.position <= at for run, at in zip(runs, positions, strict=True)):
                 for run, position in zip(runs, positions, strict=True):
                     run.advance(position)
-            held += sum(
-                timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True)
-            )
+            held += sum(timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True))
             if reachable:
                 yield size, runs[0], runs[1]

@@ -47,9 +47,7 @@ class Planner:
             allocation = self._allocate(curves, aim)
             if not subject.prover.prove(allocation.gone):
                 continue
-            sketch = subject.graph.resize(
-                clone(subject.dense, share=True), subject.graph.stays(allocation.gone)
-            )
+            sketch = subject.graph.resize(clone(subject.dense, share=True), subject.graph.stays(allocation.gone))
             cost = as_cost(size_of(subject, factor_plan(subject, allocation).apply(sketch)))
             if (cost <= self.bound).all():
                 return allocation
@@ -78,6 +76,4 @@ class Planner:
 
 
 def factor_plan(subject: Subject, allocation: Allocation) -> Plan:
-    return Plan(
-        factors={subject.graph.layers[weight].name: factor for weight, factor in allocation.factors.items()}
-    )
+    return Plan(factors={subject.graph.layers[weight].name: factor for weight, factor in allocation.factors.items()})

@@ -27,9 +27,7 @@ def apportion(subject: Subject) -> Portions:
     total = count(subject.batches)
     fit, held_out = split(subject.batches, total - min(total // 10, _HELD_OUT))
     scale = 1 if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
-    calibration, rest = split(
-        fit, min(_CALIBRATION * scale, -(-count(fit) * _CALIBRATION // (_CALIBRATION + _TRIALS)))
-    )
+    calibration, rest = split(fit, min(_CALIBRATION * scale, -(-count(fit) * _CALIBRATION // (_CALIBRATION + _TRIALS))))
     trials = split(rest or calibration, _TRIALS * scale)[0]
     # A mirror image adds far less than another image would, so they only make up half the usual number.
     return Portions(

@@ -76,9 +76,7 @@ class Quadratic:
         """Without data: the share of the weights' energy that is lost."""
         matrices, _ = split_weight(geometry, weight)
         grams = [torch.diag_embed(torch.ones_like(matrix[..., 0])) for matrix in matrices]
-        return cls.of(
-            geometry, weight, grams, torch.diag_embed(torch.zeros_like(matrices[0][..., 0, :])), grams
-        )
+        return cls.of(geometry, weight, grams, torch.diag_embed(torch.zeros_like(matrices[0][..., 0, :])), grams)
 
     @cached_property
     def inverses(self) -> list[Tensor]:
@@ -87,8 +85,7 @@ class Quadratic:
     def whitened(self, weights: list[Tensor]) -> Tensor:
         """G^½ W S^½, whose squared norm is the loss of losing the whole layer."""
         return (
-            torch.cat([root.mT @ weight for root, weight in zip(self.gram_roots, weights, strict=True)], -2)
-            @ self.root
+            torch.cat([root.mT @ weight for root, weight in zip(self.gram_roots, weights, strict=True)], -2) @ self.root
         )
 
 
@@ -96,11 +93,7 @@ def ridge(gram: Tensor, moments: Moments) -> Tensor:
     """The diagonal that pulls a fit towards the old weights: more where rows are few for the features."""
     energy = gram.diagonal(dim1=-2, dim2=-1)
     # Features that never varied keep their weights, whatever rounding has left in the products.
-    floor = (
-        1e-3 * energy.mean(-1, keepdim=True)
-        + 1e-6 * moments.mean_x.square()
-        + torch.finfo(gram.dtype).tiny ** 0.5
-    )
+    floor = 1e-3 * energy.mean(-1, keepdim=True) + 1e-6 * moments.mean_x.square() + torch.finfo(gram.dtype).tiny ** 0.5
     return (_RIDGE + _RIDGE_FOR_FEW_ROWS * gram.shape[-1] / moments.count) * (energy + floor)
 
 

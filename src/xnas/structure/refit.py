@@ -47,9 +47,7 @@ class Refit:
         self.generator = torch.Generator(subject.device).manual_seed(seed)
 
     @torch.no_grad()
-    def run(
-        self, factors: dict[str, tuple[Kind, int]], progress: Progress
-    ) -> dict[str, tuple[Tensor, Tensor]]:
+    def run(self, factors: dict[str, tuple[Kind, int]], progress: Progress) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns the factors' weights. Until they are put in, the student has their products."""
         fitted, changed = {}, False
         for layer in progress.track(self._in_order(), "Refitting"):
@@ -93,9 +91,7 @@ class Refit:
                 teacher.advance(sinks[0].activation)
                 drive = teacher[teacher.tape.ops[teacher.position].inputs[0]]
                 function = _function(student.tape.ops[sinks[1].activation])
-                seen.activation = Activation(
-                    function, gain, sinks[0].rows(drive)[rows].index_select(1, outputs)
-                )
+                seen.activation = Activation(function, gain, sinks[0].rows(drive)[rows].index_select(1, outputs))
             yield seen
 
     def _observe_reused(self, layer: Layer) -> Iterator[Observation]:
@@ -113,9 +109,7 @@ class Refit:
                 rows, weights = self._choose(layer, y, batch.size, samples)
                 target = (geometry.rows(y)[rows] - bias).index_select(1, self._kept(layer.outputs))
                 if layer.whole_groups:
-                    geometry = replace(
-                        geometry, groups=geometry.groups * target.shape[1] // len(layer.outputs)
-                    )
+                    geometry = replace(geometry, groups=geometry.groups * target.shape[1] // len(layer.outputs))
                 yield Observation(geometry, x, y.shape, rows, weights, target)
 
     def _kept(self, units: Tensor) -> Tensor:
@@ -124,9 +118,7 @@ class Refit:
     def _choose(self, layer: Layer, y: Tensor, size: int, samples: int) -> tuple[Tensor, Tensor]:
         count, emphasis = y.numel() // len(layer.outputs), self.statistics[layer.weight].emphasis
         importance = (
-            emphasis.repeat(size)
-            if emphasis is not None and len(emphasis) * size == count
-            else y.new_ones(count)
+            emphasis.repeat(size) if emphasis is not None and len(emphasis) * size == count else y.new_ones(count)
         )
         rows, weights = choose_rows(
             importance, -(-min(_ROWS, _TARGET_VALUES // len(layer.outputs)) * size // samples), self.generator

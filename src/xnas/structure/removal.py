@@ -41,9 +41,7 @@ class Reader:
 
     def costs(self, going: Tensor, count: int, delete: bool) -> Tensor:
         """What each of these units costs when they go in this order."""
-        turn = going.new_full((count,), len(going)).index_copy_(
-            0, going, torch.arange(len(going), device=going.device)
-        )
+        turn = going.new_full((count,), len(going)).index_copy_(0, going, torch.arange(len(going), device=going.device))
         turns, state = turn[self.members], self.elimination
         positions = turns.argsort(stable=True)[: int((turns < len(going)).sum())]
         costs = state.weights.new_zeros(len(going))
@@ -75,9 +73,7 @@ def readers(
             present, counts = units[features].unique_consecutive(return_counts=True)
             # A part's edge can cut through a unit, so blocks of each size are scored apart.
             for count in counts.unique().tolist():
-                blocks = (
-                    features[(counts == count).repeat_interleave(counts)].view(-1, count).to(inverse.device)
-                )
+                blocks = features[(counts == count).repeat_interleave(counts)].view(-1, count).to(inverse.device)
                 members = torch.searchsorted(group.units, present[counts == count]).to(inverse.device)
                 for one in zip(
                     inverse.reshape(-1, *inverse.shape[-2:]),

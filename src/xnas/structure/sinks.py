@@ -106,9 +106,7 @@ def _note_ending(tape: Tape, call: int, slot: Slot, sink: Sink) -> None:
 
 def _scales_channels(tape: Tape, slot: Slot, dim: int, channels: int) -> bool:
     shape = tape.shapes[slot]
-    return (
-        _constant(tape, slot) is not None and len(shape) >= -dim and shape[dim] == shape.numel() == channels
-    )
+    return _constant(tape, slot) is not None and len(shape) >= -dim and shape[dim] == shape.numel() == channels
 
 
 def _constant(tape: Tape, slot: Slot) -> Tensor | None:

@@ -106,11 +106,7 @@ class Subject:
 
     def _paths(self, batches: Sequence[Batch], training: bool) -> list[Example]:
         paths: dict[Any, Example] = {}
-        pairs = (
-            batch[at : at + 2]
-            for batch in batches
-            for at in range(0, batch.size if batch.divisible else 1, 2)
-        )
+        pairs = (batch[at : at + 2] for batch in batches for at in range(0, batch.size if batch.divisible else 1, 2))
         for batch in islice(pairs, _BATCHES_WATCHED):
             # Two samples are the fewest that BatchNorm trains on.
             batch = joined([batch, batch]) if batch.size == 1 and batch.divisible else batch
@@ -139,8 +135,6 @@ def _matching_modules(model: nn.Module, patterns: Iterable[str]) -> set[str]:
         found = [module for name, module in modules.items() if name == pattern or fnmatchcase(name, pattern)]
         if not found:
             near = difflib.get_close_matches(pattern, list(modules), cutoff=0)
-            raise ModelError(
-                f"`keep` names {pattern!r}, but no module is called that. The nearest are {near}."
-            )
+            raise ModelError(f"`keep` names {pattern!r}, but no module is called that. The nearest are {near}.")
         matched |= {id(inner) for module in found for inner in module.modules()}
     return {name for name, module in modules.items() if id(module) in matched}

@@ -50,9 +50,7 @@ class Trials:
         even = inputs * outputs * geometry.taps / (inputs * first_taps + outputs * second_taps)
         for rank in sorted({max(1, round(share * even)) for share in _SHARES}):
             limited, _ = split_weight(geometry, product(*solver.factors(rank), kind, geometry.transposed))
-            self._add(
-                curve, rank, {layer: [new - old for new, old in zip(limited, loss.weights, strict=True)]}
-            )
+            self._add(curve, rank, {layer: [new - old for new, old in zip(limited, loss.weights, strict=True)]})
         return curve
 
     def add_removal(self, group: Group, removal: Removal, consumers: dict[Layer, Quadratic]) -> None:
@@ -69,9 +67,7 @@ class Trials:
             self._changes[layer.weight][len(self._points)] = change
         self._points.append((curve, at))
 
-    def correct_curves(
-        self, subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress
-    ) -> None:
+    def correct_curves(self, subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress) -> None:
         """Measure all the trials in one pass, and change their curves in place."""
         if not self._points:
             return
@@ -124,12 +120,8 @@ class Trials:
         )
         effects = []
         for batch in progress.track(batches, "Trying moves"):
-            effects.append(
-                torch.zeros(batch.size, len(self._points), dtype=subject.dtype, device=subject.device)
-            )
-            show_gradients(
-                player, subject.inputs(batch), batch.size, stacked, partial(observe, effects[-1]), generator
-            )
+            effects.append(torch.zeros(batch.size, len(self._points), dtype=subject.dtype, device=subject.device))
+            show_gradients(player, subject.inputs(batch), batch.size, stacked, partial(observe, effects[-1]), generator)
         return torch.cat(effects)
 
 

@@ -97,9 +97,7 @@ def unit_scale(encoder: Tensor) -> Tensor:
     return torch.where(scale == 0, 1, scale)
 
 
-def _extension(
-    eigenvalues: Tensor, encoder: Tensor, decoder: Tensor, left: Residuals, rank: int
-) -> Extension:
+def _extension(eigenvalues: Tensor, encoder: Tensor, decoder: Tensor, left: Residuals, rank: int) -> Extension:
     if missing := rank - len(eigenvalues):
         eigenvalues, encoder = pad(eigenvalues, (0, missing)), pad(encoder, (0, missing))
         decoder = pad(decoder, (0, 0, 0, missing))

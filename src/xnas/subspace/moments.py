@@ -74,9 +74,7 @@ class Moments:
     def _mean_product(self, mean: Tensor) -> Tensor:
         return (self.count * self.mean_x).unsqueeze(-1) * mean.unsqueeze(-2)
 
-    def _move_means(
-        self, count: float, mean_x: Tensor, mean_y: Tensor, last_rows: tuple[Tensor, Tensor]
-    ) -> None:
+    def _move_means(self, count: float, mean_x: Tensor, mean_y: Tensor, last_rows: tuple[Tensor, Tensor]) -> None:
         """Merge the means, and write into `last_rows` the one sample whose products are Chan's correction."""
         if self.count == 0:
             self.mean_x, self.mean_y = mean_x.clone(), mean_y.clone()

@@ -54,11 +54,7 @@ class Products(NamedTuple):
 
     def restore(self, weights: Tensor, start: int = 0) -> Tensor:
         """Weights whose rows from `start` on belong to X, in X's own coordinates."""
-        return (
-            weights
-            if self.basis is None
-            else torch.cat([weights[:start], self.basis.expand(weights[start:])])
-        )
+        return weights if self.basis is None else torch.cat([weights[:start], self.basis.expand(weights[start:])])
 
     def standard(self, fit: Extension) -> Extension:
         """The fit in X's own coordinates, with components of unit length and fixed sign."""
@@ -110,8 +106,6 @@ class Problem:
             x = torch.cat([x[:, : self.given], pad(inside, (0, 0, int(centred), 0))], 1)
         return self._products_of(Moments().update(x, y), mean_x, centred, basis)
 
-    def _products_of(
-        self, moments: Moments, mean_x: Tensor, centred: bool, basis: RowSpace | None
-    ) -> Products:
+    def _products_of(self, moments: Moments, mean_x: Tensor, centred: bool, basis: RowSpace | None) -> Products:
         products = moments.xx(centred), moments.xy(centred), moments.yy(centred)
         return Products(*products, mean_x * centred, moments.mean_y * centred, self.given, basis)

@@ -31,9 +31,7 @@ def forward_selection(
     return _search(xx, xy, count, ridge, groups, sign=1)
 
 
-def backward_selection(
-    xx: Tensor, xy: Tensor, count: int, ridge: float = 0.0, groups: Tensor | None = None
-) -> Ranking:
+def backward_selection(xx: Tensor, xy: Tensor, count: int, ridge: float = 0.0, groups: Tensor | None = None) -> Ranking:
     """Delete `count` columns or groups, each time the one with the least DiLOSS."""
     white = full_rank_whitener(xx, ridge, 10 * rounding_noise(xx.diagonal() + ridge))
     if white is None:
@@ -62,18 +60,13 @@ def deletion_losses(xx: Tensor, xy: Tensor, ridge: float = 0.0, groups: Tensor |
     return losses
 
 
-def _search(
-    xx: Tensor, xy: Tensor, count: int, ridge: float | Tensor, groups: Tensor | None, sign: int
-) -> Ranking:
+def _search(xx: Tensor, xy: Tensor, count: int, ridge: float | Tensor, groups: Tensor | None, sign: int) -> Ranking:
     """Take the largest gain at each step if `sign` is 1, and the smallest if it is −1."""
     members = None if groups is None else members_of(groups)
     count = min(count, len(xx) if members is None else len(members))
     capacity = count if members is None else sum(sorted(map(len, members), reverse=True)[:count])
     residual = Residual(xx, xy, ridge, capacity)
-    if members is None:
-        steps = _pick_columns(residual, count, sign)
-    else:
-        steps = _pick_groups(residual, members, count, sign)
+    steps = _pick_columns(residual, count, sign) if members is None else _pick_groups(residual, members, count, sign)
     order = torch.tensor([pick for pick, _ in steps], dtype=torch.long, device=xx.device)
     return Ranking(order, xx.new_tensor([gain for _, gain in steps]))
 
@@ -140,9 +133,7 @@ def _pick_columns(residual: Residual, count: int, sign: int) -> list[tuple[int, 
     return steps
 
 
-def _pick_groups(
-    residual: Residual, members: tuple[Tensor, ...], count: int, sign: int
-) -> list[tuple[int, float]]:
+def _pick_groups(residual: Residual, members: tuple[Tensor, ...], count: int, sign: int) -> list[tuple[int, float]]:
     steps: list[tuple[int, float]] = []
     batches = [_EqualGroups(residual, members, size) for size in set(map(len, members))]
     gains = residual.energy.new_empty(len(members))

@@ -60,9 +60,7 @@ def _broadcast(step: Step, operands: Sequence[tuple[Tensor, Sequence[int]]]) -> 
     return result
 
 
-@rule(
-    "mean sum prod amax amin max min var std var_mean std_mean logsumexp norm linalg_vector_norm linalg_norm"
-)
+@rule("mean sum prod amax amin max min var std var_mean std_mean logsumexp norm linalg_vector_norm linalg_norm")
 def reduce(step: Step) -> Labels:
     if len(step.op.inputs) > 1:
         return elementwise(step)
@@ -127,9 +125,7 @@ def einsum(step: Step) -> Tensor | None:
     shared = set(output).intersection(*subscripts)
     operands = []
     for slot, letters in zip(step.op.inputs, subscripts, strict=True):
-        labels = step.span(
-            step.labels(slot), [dim for dim, letter in enumerate(letters) if letter not in shared]
-        )
+        labels = step.span(step.labels(slot), [dim for dim, letter in enumerate(letters) if letter not in shared])
         order = sorted(range(len(letters)), key=lambda dim: output.find(letters[dim]))
         sizes = [labels.shape[letters.index(letter)] if letter in shared else 1 for letter in output]
         shape = [step.shape(slot)[letters.index(letter)] if letter in shared else 1 for letter in output]

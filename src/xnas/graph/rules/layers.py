@@ -37,9 +37,7 @@ def layer(step: Step) -> Tensor | None:
     step.tie(inputs, ports.inputs)
     step.tie_arguments(ports.outputs, "bias")
     if groups > 1:
-        tied = [
-            _tie_groups(step, channels, groups, ports.whole_groups) for channels in (inputs, ports.outputs)
-        ]
+        tied = [_tie_groups(step, channels, groups, ports.whole_groups) for channels in (inputs, ports.outputs)]
         if ports.whole_groups:
             step.tie(*tied)
             step.counted_by(tied[1], "groups")

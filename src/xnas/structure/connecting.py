@@ -1,0 +1,103 @@
+"""Give new units their output weights: one least-squares step, if it really lowers the loss."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from xnas.graph.channels import Layer
+from xnas.graph.geometry import Geometry, layer_calls
+from xnas.graph.tape import named_tensors
+from xnas.io.batches import Batch, count
+from xnas.report.progress import Progress
+from xnas.structure.calibration import choose_rows, parts
+from xnas.structure.objective import Objective
+from xnas.structure.quadratic import ridge
+from xnas.structure.sites import ROWS
+from xnas.subspace.moments import Moments
+
+_PIECES, _HALVINGS = 16, 12
+
+
+def connect(
+    model: nn.Module,
+    readers: list[Layer],
+    objective: Objective,
+    fit: Sequence[Batch],
+    check: Sequence[Batch],
+    generator: torch.Generator,
+    progress: Progress,
+) -> None:
+    """The step is taken only if the loss falls on `fit`, and beyond doubt on `check`, which it has not seen."""
+    size = max(1, count(check) // _PIECES)
+    pieces = [batch[at : at + size] for batch in check for at in range(0, batch.size if batch.divisible else 1, size)]
+    if len(pieces) < 4:
+        return
+    steps, slope = _steps(model, readers, objective, fit, generator, progress)
+    tensors = named_tensors(model)
+    start = {name: tensors[name].clone() for name in steps}
+
+    def move(length: float) -> None:
+        for name, step in steps.items():
+            tensors[name].copy_(start[name] + length * step)
+
+    def losses_at(length: float, batches: Sequence[Batch]) -> Tensor:
+        move(length)
+        return objective.losses(model, batches).nan_to_num(torch.inf)
+
+    before, length, falls = losses_at(0, pieces), 0.0, torch.zeros(())
+    # No useful step is longer than the one that would take a parabola down to zero.
+    longest = 2 * float(before.sum().abs()) / count(pieces) / max(slope, 1e-30)
+    for halvings in range(_HALVINGS):
+        tried = before - losses_at(longest / 2**halvings, pieces)
+        if tried.sum() > falls.sum():
+            length, falls = longest / 2**halvings, tried
+        elif length:
+            break
+    certain = length and falls.mean() > 2 * falls.std() / len(falls) ** 0.5
+    move(length if certain and losses_at(0, fit).sum() > losses_at(length, fit).sum() else 0)
+
+
+def _steps(
+    model: nn.Module,
+    readers: list[Layer],
+    objective: Objective,
+    batches: Sequence[Batch],
+    generator: torch.Generator,
+    progress: Progress,
+) -> tuple[dict[str, Tensor], float]:
+    """Regress the negative gradient at each reader's output on its input, old and new.
+
+    Also returns how fast the mean loss falls along the steps.
+    """
+    subject, sinks = objective.subject, objective.subject.sinks()
+    player = subject.player(model)
+    moments: dict[Layer, Moments] = defaultdict(Moments)
+    for batch in progress.track(batches, "Connecting"):
+        run = player.start(subject.inputs(batch))
+        calls = {at: layer for layer in readers for at in layer_calls(run.tape).get(layer.weight, ())}
+        for at, tap in objective.taps(run, batch, calls).items():
+            geometry = Geometry.of(run.tape.ops[at], run.tape)
+            if len(parts(geometry, tap.x.shape[geometry.channel_dim])) == 1:
+                gradient = geometry.rows(tap.gradient)
+                rows, _ = choose_rows(
+                    gradient.new_ones(len(gradient)), -(-ROWS * batch.size // count(batches)), generator
+                )
+                moments[calls[at]].update(geometry.patches(tap.x, tap.y.shape, rows), -geometry.grouped(gradient[rows]))
+    steps, slope = {}, 0.0
+    for layer, seen in moments.items():
+        intercept = sinks[layer.weight].intercept
+        gram, cross = seen.xx(intercept is not None) / seen.count, seen.xy(intercept is not None) / seen.count
+        gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, seen))
+        # The gradient's variance stands in for the curvature, as in the natural gradient.
+        energy = seen.yy(centred=False).unsqueeze(-2)
+        curvature = (energy + energy.mean()) / (2 * seen.count)
+        step = (torch.cholesky_solve(cross, torch.linalg.cholesky(gram)) / curvature).nan_to_num(0, 0, 0)
+        steps[layer.weight] = layer.geometry.weight(step)
+        slope += layer.rows * float((step * cross).sum())
+        if intercept is not None:
+            steps[intercept[0]] = -intercept[1] * (seen.mean_x.unsqueeze(-2) @ step).flatten()
+    return steps, slope

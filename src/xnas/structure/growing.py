@@ -1,0 +1,169 @@
+"""`xnas.grow`: widen a model where that gains the most for its cost."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from xnas.errors import BudgetError, DataError, ModelError
+from xnas.graph.cloning import match_original
+from xnas.graph.labels import Cause
+from xnas.graph.proof import close
+from xnas.graph.tape import Forward
+from xnas.io.batches import count, split
+from xnas.report.data import Report
+from xnas.report.progress import Progress
+from xnas.structure.budget import Budget, as_cost, bounds
+from xnas.structure.connecting import connect
+from xnas.structure.costs import Cost, Costs, width_step
+from xnas.structure.describing import changed_layers, frozen_channels, original_size, size_of
+from xnas.structure.norms import match_batch_norms
+from xnas.structure.objective import Loss, Objective
+from xnas.structure.result import Result
+from xnas.structure.sites import Site, find_sites, measure
+from xnas.structure.subject import Subject, isolated
+from xnas.structure.widening import Addition, copies_for, widened, with_idle_copies
+
+Relay = Literal["next", "top"] | None
+
+
+def grow(
+    model: nn.Module,
+    data: Any,
+    *,
+    params: Budget | None = None,
+    macs: Budget | None = None,
+    loss: Loss | None = None,
+    relay: Relay = None,
+    keep: Iterable[str] = (),
+    forward: Forward | None = None,
+    max_samples: int | None = None,
+    seed: int = 0,
+    progress: bool = True,
+) -> Result:
+    """Make a wider copy of a model, whose loss on the data is no higher.
+
+    Args:
+        data: As for `shrink`. With `(input, target)` pairs, new units are chosen to lower the loss. Without
+            targets they hold what each layer now throws away, and the model computes what it did before.
+        params: The most parameters: a multiple of the original, such as 1.5, or a string like "2M".
+        macs: The most multiply-accumulates for one sample, in the same forms.
+        loss: `loss(output, targets)`, where `output` is a tensor, or a list if the model returns several.
+            The default is cross-entropy for whole-number targets and the mean squared error for others.
+        relay: Pass components of a layer's input unchanged to the "next" layer, or through every layer to the
+            "top" one, in place of making new non-linear units of them.
+
+    The other arguments are those of `shrink`.
+    """
+    started = time.perf_counter()
+    if relay not in (None, "next", "top"):
+        raise DataError(f'relay must be "next", "top" or None, not {relay!r}.')
+    bars = Progress(progress)
+    with isolated(seed):
+        subject = Subject(model, data, forward, keep, max_samples, seed, plenty=8)
+        before, objective = original_size(subject), Objective(subject, loss)
+        bound = bounds(macs, params, before, growing=True)
+        generator = torch.Generator(subject.device).manual_seed(seed)
+        fit, check = split(subject.batches, count(subject.batches) - count(subject.batches) // 4 * objective.supervised)
+        sites = _proven(subject, find_sites(subject))
+        measure(sites, objective, fit, generator, bars)
+        additions = _share(subject, sites, bound, relay)
+        grown, copies = widened(subject, additions, relay is not None, generator)
+        if objective.supervised:
+            readers = list(dict.fromkeys(layer for addition in additions for layer in addition.site.group.consumers))
+            connect(grown, readers, objective, fit, check, generator, bars)
+        match_batch_norms(subject, grown, fit)
+        report = Report(before, changed_layers(subject.graph, copies, {}), frozen_channels(subject.graph), count(fit))
+        report.after = size_of(subject, grown)
+        match_original(grown, subject.original)
+    report.seconds = time.perf_counter() - started
+    return Result(grown, report)
+
+
+def _proven(subject: Subject, sites: list[Site]) -> list[Site]:
+    """The sites at which an idle unit leaves the output as it was. A norm across channels would notice it."""
+    inputs = subject.examples[0].batch
+
+    def outputs(model: nn.Module) -> list[Tensor]:
+        return subject.player(model).start(inputs).finish()
+
+    def passing(part: list[Site]) -> list[Site]:
+        wider = with_idle_copies(
+            subject, copies_for(subject, {int(site.group.units[0]): len(site.group.units) for site in part})
+        )
+        try:
+            if all(map(close, expected, outputs(wider))):
+                return part
+        except RuntimeError:
+            pass
+        if len(part) > 1:
+            return passing(part[: len(part) // 2]) + passing(part[len(part) // 2 :])
+        part[0].group.frozen = Cause("one more of them would change the output, as a norm across channels makes it")
+        return []
+
+    expected = outputs(subject.dense)
+    return passing(sites)
+
+
+def _share(subject: Subject, sites: list[Site], bound: Cost, relay: Relay) -> list[Addition]:
+    """Spend the budget, always on the units that gain the most for their cost."""
+    additions = [Addition(site) for site in sites]
+    chains = [chain for addition in additions if (chain := _chain(addition, additions, relay))]
+    if not chains:
+        causes = (f"{frozen.layers[0]}: {frozen.reason}" for frozen in frozen_channels(subject.graph)[:5])
+        raise ModelError("\n".join(["No layer of this model can be widened in this way.", *causes]))
+    parameters = {name: parameter.numel() for name, parameter in subject.dense.named_parameters()}
+    costs, cost = (
+        Costs(subject.graph, [site.group for site in sites], parameters),
+        as_cost(size_of(subject, subject.dense)),
+    )
+    worth, number = np.isfinite(bound) / cost, {site: index for index, site in enumerate(sites)}
+
+    def add(chain: list[Addition], units: int) -> Cost:
+        change = np.zeros(2)
+        for addition in chain:
+            change += costs.of_adding(number[addition.site], np.array([units]))[0]
+            costs.add(number[addition.site], units)
+        return change
+
+    while True:
+        offers = []
+        for chain in chains:
+            site, own = chain[0].site, chain[0].own
+            width = len(site.group.units) + chain[0].units
+            units = width_step(width) - width % width_step(width)
+            price = add(chain, units)
+            add(chain, -units)
+            if (cost + price <= bound).all():
+                offers.append((site.gain(own, own + units, 1 if relay else 2) / (price @ worth), units, chain))
+        if not offers:
+            break
+        _, units, chain = max(offers, key=lambda offer: offer[0])
+        cost = cost + add(chain, units)
+        chain[0].own += units
+        for source, carrier in pairwise(chain):
+            carrier.carried, carrier.source = source.units, source
+    if not any(addition.units for addition in additions):
+        raise BudgetError("The budget leaves no room for any layer to grow. Give a larger one.")
+    return [addition for addition in additions if addition.units]
+
+
+def _chain(start: Addition, additions: list[Addition], relay: Relay) -> list[Addition]:
+    """The sites that each get one unit when this one gets a component. Empty if it cannot."""
+    sink = start.site.sink
+    if relay and (sink.shortcut or sink.intercept is None):
+        return []
+    above = [addition for addition in additions if addition.site.layer in start.site.group.consumers]
+    if relay != "top" or not above:
+        return [start]
+    # A unit can carry only one source's value, so the way up must not fork or join.
+    if len(above) > 1 or not torch.isin(above[0].site.layer.inputs, start.site.group.units).all():
+        return []
+    rest = _chain(above[0], additions, relay)
+    return rest and [start, *rest]
