@@ -42,6 +42,11 @@ class ResNet(nn.Module):
         return self.linear(x.mean((2, 3)))
 
 
+def is_kept(module):
+    """Shortcuts are padded with zeros, so Torch-Pruning must leave the residual stream whole."""
+    return module in ("conv1", "linear") or module.endswith("conv2")
+
+
 def pretrained(folder, depth):
     model = ResNet(depth)
     model.load_state_dict(load_file(Path(folder) / f"cifar10_resnet{depth}.safetensors"))

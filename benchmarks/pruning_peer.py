@@ -20,6 +20,24 @@ def macs(model, x):
     return counter.get_total_flops() // 2
 
 
+@torch.no_grad()
+def scores(model, images):
+    model = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    return torch.cat([model(batch) for batch in images.split(4 if images.shape[-1] > 64 else 50)])
+
+
+def divergence(model, dense, images):
+    return float(nn.functional.cross_entropy(scores(model, images), scores(dense, images).softmax(1)))
+
+
+def candidates(model, images, budget, slopes, ignored, criteria=CRITERIA):
+    """Each criterion with uniform and with global ratios, as it is and with BatchNorm recalibrated."""
+    for criterion in criteria:
+        for globally in (False, True):
+            if (small := prune(model, images, budget, criterion, slopes, ignored, globally)) is not None:
+                yield small, recalibrated(small, images[:256])
+
+
 def gradients(model, images):
     """For the Taylor criterion. The model's own predictions stand in for labels, which neither side gets."""
     model = copy.deepcopy(model)

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from xnas.errors import BudgetError, DataError, ModelError, XnasError
+from xnas.errors import BudgetError, DataError, ModelError, TrainingError, XnasError
 
 # Names load on first use, so that the command line starts without PyTorch.
 _HOMES = {
@@ -25,6 +25,8 @@ _HOMES = {
     "export": "xnas.io.onnx",
     "grow": "xnas.structure.growing",
     "inspect": "xnas.structure.inspection",
+    "learn": "xnas.learning.api",
+    "restructure": "xnas.learning.api",
     "load": "xnas.io.saving",
     "save": "xnas.io.saving",
     "shrink": "xnas.structure.shrinking",
@@ -49,15 +51,19 @@ if TYPE_CHECKING:
     from xnas.io.onnx import export as export
     from xnas.io.saving import load as load
     from xnas.io.saving import save as save
+    from xnas.learning.api import learn as learn
+    from xnas.learning.api import restructure as restructure
     from xnas.structure.growing import grow as grow
     from xnas.structure.inspection import inspect as inspect
     from xnas.structure.shrinking import shrink as shrink
 
-__all__ = ["BudgetError", "DataError", "ModelError", "XnasError"]
+__all__ = ["BudgetError", "DataError", "ModelError", "TrainingError", "XnasError"]
 __all__ += _HOMES
 
 
 def __getattr__(name: str) -> Any:
+    if name == "restore":
+        return import_module("xnas.restore")
     if name not in _HOMES:
         raise AttributeError(f"module 'xnas' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

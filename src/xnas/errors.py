@@ -13,6 +13,14 @@ class ModelError(XnasError):
     """A model cannot be found, run, saved, loaded or exported."""
 
 
+class TrainingError(XnasError):
+    """Training cannot go on. `model` is the last good one."""
+
+    def __init__(self, message: str, model: object = None) -> None:
+        super().__init__(message)
+        self.model = model
+
+
 class BudgetError(XnasError, ValueError):
     """A budget is malformed or out of reach. `smallest` is the least that can be reached, if known."""
 

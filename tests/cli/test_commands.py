@@ -88,7 +88,7 @@ def test_a_fine_tuned_timm_model_needs_only_its_weights(xnas):
         ("evaluate net.pt --data images", "not a safetensors file"),
         (f"shrink {OWN} --data images --macs 0.0001 -o small.st", "smallest that can be reached"),
         (f"shrink {OWN} --data images --macs 0.5 -o nowhere/small.st", "Cannot write"),
-        (f"shrink {OWN} --data images --macs 0.5 -o net.pt", "original weights"),
+        (f"shrink {OWN} --data images --macs 0.5 -o net.pt", "also an input"),
     ],
 )
 def test_mistakes_get_a_message(xnas, tmp_path, command, message):

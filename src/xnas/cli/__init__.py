@@ -4,10 +4,12 @@ import sys
 
 import typer
 
+from xnas.cli import restore
 from xnas.cli.demo import demo
 from xnas.cli.evaluate import evaluate, predict
 from xnas.cli.export import export
 from xnas.cli.hop import hop
+from xnas.cli.learn import learn
 from xnas.cli.output import warn
 from xnas.cli.shrink import inspect, shrink
 from xnas.errors import XnasError
@@ -18,8 +20,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, shrink, inspect, hop, evaluate, predict, export):
+for command in (demo, shrink, inspect, learn, hop, evaluate, predict, export):
     app.command()(command)
+app.add_typer(restore.app, name="restore")
 
 
 def main() -> None:

@@ -15,7 +15,8 @@ from xnas.cli.output import show
 from xnas.cli.shrink import add_latency
 from xnas.io.files import check_writable
 from xnas.report.progress import Progress
-from xnas.report.terminal import summary, table
+from xnas.report.rows import summary_rows
+from xnas.report.terminal import table
 from xnas.report.text import amount
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ def demo(
 
     pixelhop = xnas.PixelHopClassifier(_PIXELHOP_PARAMS).fit(images[:, 0], labels).module_
 
-    rows, view = {}, table("Model", "Parameters", "Test accuracy")
+    rows = {}
     for name, network in (("CNN", model), ("CNN, shrunk", result.model), ("PixelHop++", pixelhop)):
         with torch.no_grad():
             accuracy = 100 * float((network(test_images).argmax(1) == test_labels).double().mean())
@@ -56,10 +57,10 @@ def demo(
             "params": sum(parameter.numel() for parameter in network.parameters()),
             "top1": accuracy,
         }
-    for name, row in rows.items():
-        view.add_row(name, amount(row["params"]), f"{row['top1']:.1f}%")
+    lines = [(name, amount(row["params"]), f"{row['top1']:.1f}%") for name, row in rows.items()]
+    view = table([("Model", "Parameters", "Test accuracy"), *lines])
     exported = "The shrunk model was exported to ONNX, and ONNX Runtime agrees with PyTorch."
-    show(result.report.to_dict() | {"models": rows}, Group(summary(result.report), view, exported), as_json)
+    show(result.report.to_dict() | {"models": rows}, Group(table(summary_rows(result.report)), view, exported), as_json)
 
 
 def _trained_cnn(images: Tensor, labels: Tensor) -> nn.Module:

@@ -1,13 +1,10 @@
 """`xnas export`."""
 
-from pathlib import Path
-
 import xnas
 from xnas.cli import options
 from xnas.cli.output import show
 from xnas.cli.source import Source, takes_model
-from xnas.errors import XnasError
-from xnas.io.files import check_writable
+from xnas.io.files import check_outputs
 from xnas.report.text import literal
 
 
@@ -18,12 +15,11 @@ def export(
     as_json: options.AsJson = False,
 ) -> None:
     """Write a model as ONNX, for any batch size, and check it in ONNX Runtime."""
-    check_writable(output)
-    if output.resolve() in {Path(file).resolve() for file in (source.name, source.weights) if file}:
-        raise XnasError(f"{output} is the model itself. Write the ONNX form to another file.")
-
+    check_outputs([output], source.files)
     opened = source.open()
     xnas.export(opened.model, opened.example(), output)
-    shape = list(opened.preprocessing.input_size)
-    message = f"Wrote {output}, which takes (batch, {str(shape)[1:-1]}). ONNX Runtime agrees with PyTorch."
+    shape: list[object] = list(opened.preprocessing.input_size)
+    if getattr(opened.model, "any_size", False):
+        shape[1:] = "height", "width"
+    message = f"Wrote {output}, which takes (batch, {', '.join(map(str, shape))}). ONNX Runtime agrees with PyTorch."
     show({"output": str(output), "input_size": shape}, literal(message), as_json)

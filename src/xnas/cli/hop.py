@@ -11,9 +11,9 @@ from typer import Argument, Option
 
 import xnas
 from xnas.cli import options
-from xnas.cli.output import show, warn
-from xnas.errors import DataError, XnasError
-from xnas.io.files import check_writable, write_atomically
+from xnas.cli.output import show, warn, write_model, write_page
+from xnas.errors import DataError
+from xnas.io.files import check_outputs, make_folder, write_atomically
 from xnas.report.progress import Progress
 from xnas.report.terminal import table
 
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from xnas.io.arrays import Labelled
 
 _PAPER_PANEL = "The paper's method"
+_CAPTIONS = {
+    "tree": "The energy tree",
+    "kernels": "The kernels of each hop",
+    "decision": "The regions that drove one decision",
+    "size": "Accuracy against size",
+}
 _LARGEST_NATIVE_SIDE, _USUAL_SIDE = 128, 64
 
 
@@ -44,16 +50,14 @@ def hop(
     ] = None,
     device: options.Device = None,
     seed: options.Seed = 0,
+    page: options.Page = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Fit a small PixelHop++ image classifier, without back-propagation."""
-    if output:
-        check_writable(output)
-        if output.resolve() in {source.resolve() for source in (data, test) if source}:
-            raise XnasError(f"{output} is the data itself. Write the model to another file.")
+    check_outputs([output, page], [data, test])
     if pictures:
-        _make_folder(pictures)
-    import torch
+        make_folder(pictures)
+    from xnas.io.devices import usual_device
 
     training = _read_training(data, size)
     testing = _read_testing(data, test, training)
@@ -62,7 +66,7 @@ def hop(
         method=method.value,
         threshold=threshold,
         n_selected=n_selected,
-        device=device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        device=str(usual_device(device)),
         random_state=seed % 2**32,
         verbose=True,
     )
@@ -77,21 +81,21 @@ def hop(
         "output": output and str(output),
     }
     if output:
-        xnas.save(classifier, output)
-        warn(f"Wrote {output}")
+        write_model(classifier, output)
     if testing:
         # Folders name their classes in text, and arrays often in numbers.
         hits = classifier.predict(testing.images).astype(str) == testing.labels.astype(str)
         result["top1"] = 100 * float(hits.mean())
-    view = table("Images", "Classes", "Parameters", "Fit time", "Test accuracy")
-    view.add_row(
-        *(f"{count:,}" for count in (result["images"], len(result["classes"]), result["params"])),
-        f"{result['seconds']:.1f} s",
-        f"{result['top1']:.2f}%" if testing else "no test data",
-    )
-    if pictures:
-        _draw(classifier, training, testing, pictures)
-    show(result, view, as_json)
+    facts = {
+        "Images": f"{result['images']:,}",
+        "Classes": f"{len(result['classes']):,}",
+        "Parameters": f"{result['params']:,}",
+        "Fit time": f"{result['seconds']:.1f} s",
+        "Test accuracy": f"{result['top1']:.2f}%" if testing else "no test data",
+    }
+    show(result, table([tuple(facts), tuple(facts.values())]), as_json)
+    if pictures or page:
+        _explain(classifier, training, testing, facts, pictures, page)
 
 
 def _read_training(data: Path, size: str | None) -> Labelled:
@@ -143,18 +147,17 @@ def _input_size(root: Path, size: str | None) -> tuple[int, ...]:
     return (channels, _USUAL_SIDE, _USUAL_SIDE)
 
 
-def _make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise XnasError(f"Cannot make the folder {folder}: {error.strerror}. Choose another.") from error
-    check_writable(folder / "tree.png")
-
-
-def _draw(classifier: PixelHopClassifier, training: Labelled, testing: Labelled | None, folder: Path) -> None:
-    from io import BytesIO
-
+def _explain(
+    classifier: PixelHopClassifier,
+    training: Labelled,
+    testing: Labelled | None,
+    facts: dict[str, str],
+    folder: Path | None,
+    page: Path | None,
+) -> None:
     from xnas.hop import pictures
+    from xnas.hop.report import report
+    from xnas.report.charts import png
 
     figures = {
         "tree": pictures.energy_tree(classifier),
@@ -163,7 +166,10 @@ def _draw(classifier: PixelHopClassifier, training: Labelled, testing: Labelled 
     }
     if testing and testing.labels.dtype.kind == training.labels.dtype.kind:
         figures["size"] = pictures.accuracy_against_size(classifier, training, testing)
-    for name, figure in figures.items():
-        figure.savefig(content := BytesIO(), format="png")
-        write_atomically(folder / f"{name}.png", content.getvalue())
-    warn(f"Wrote {', '.join(f'{name}.png' for name in figures)} in {folder}")
+    if folder:
+        for name, figure in figures.items():
+            write_atomically(folder / f"{name}.png", png(figure))
+        warn(f"Wrote {', '.join(f'{name}.png' for name in figures)} in {folder}")
+    if page:
+        captioned = {_CAPTIONS[name]: figure for name, figure in figures.items()}
+        write_page(page, "PixelHop++", report(classifier, *(testing or training)), facts=facts, figures=captioned)

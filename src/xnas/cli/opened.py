@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,31 +15,48 @@ from xnas.cli.output import warn
 from xnas.cli.source import Source
 from xnas.errors import DataError, ModelError
 from xnas.graph.replay import Player
-from xnas.graph.tape import named_tensors
+from xnas.graph.tape import leaves, named_tensors
 from xnas.io.batches import call
 from xnas.io.card import Card, Preprocessing, card_of, first_channels, set_card
 from xnas.io.classes import class_folders, outputs_for, read_classes
-from xnas.io.devices import device_named
+from xnas.io.devices import usual_device
 from xnas.io.images import Images, opened
 from xnas.io.models import open_model
 from xnas.io.samples import batch_size
 from xnas.report.progress import Progress
 
 _IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_LARGEST_NATIVE_SIDE = 512
+_LARGEST_NATIVE_SIDE, _PATCH_SIDE = 512, 64
 
 
 class Opened:
     def __init__(self, source: Source, images: Sequence[Path]) -> None:
-        self.device = device_named(source.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = usual_device(source.device)
         self.model = open_model(source.name, source.weights, source.architecture).to(self.device)
         card = card_of(self.model)
-        self.preprocessing = _preprocessing(self.model, card.preprocessing, images, source)
-        self.classes = read_classes(source.classes) if source.classes else card.classes
-        set_card(self.model, Card(self.preprocessing, self.classes))
         floats = (tensor.dtype for tensor in named_tensors(self.model).values() if tensor.is_floating_point())
         self.dtype = next(floats, torch.float32)
+        self.restores = card.classes is None and self._gives_images()
+        own = card.preprocessing
+        if own is None and self.restores:
+            own = Preprocessing((first_channels(self.model) or 3, _PATCH_SIDE, _PATCH_SIDE))
+            warn(f"The model gives images, so it gets {_PATCH_SIDE}-pixel crops with values from 0 to 1.")
+        self.preprocessing = _preprocessing(self.model, own, images, source)
+        self.classes = read_classes(source.classes) if source.classes else card.classes
+        set_card(self.model, Card(self.preprocessing, self.classes))
         self._player = Player(self.model, call)
+
+    @torch.no_grad()
+    def _gives_images(self) -> bool:
+        """Whether its output has its input's channels, at the same size or a multiple of it."""
+        channels = first_channels(self.model) or 3
+        try:
+            x = torch.zeros(1, channels, _PATCH_SIDE, _PATCH_SIDE, dtype=self.dtype, device=self.device)
+            output = next(leaves(self.model(x)))
+        except Exception:
+            # A model that needs another size may fail in any way.
+            return False
+        return output.dim() == 4 and output.shape[1] == channels and output.shape[3] % _PATCH_SIDE == 0
 
     def example(self) -> Tensor:
         """A batch of one random image."""
@@ -67,15 +84,16 @@ class Opened:
         loader: Any = DataLoader(images, batch_size(self.example().numel(), self.device))
         return map(self.scores, Progress().track(loader, stage))
 
-    def labels(self, root: Path, images: Sequence[Path]) -> list[int]:
-        """The output that each image's class folder stands for."""
-        labels = outputs_for(class_folders(root, images), self.classes, self.scores(self.example()).shape[1])
+    def labels(self, images: Mapping[Path, Sequence[Path]]) -> list[int]:
+        """For the images under each root, the output that their class folder stands for."""
+        folders = [folder for root, paths in images.items() for folder in class_folders(root, paths)]
+        labels = outputs_for(folders, self.classes, self.scores(self.example()).shape[1])
         if self.classes is None:
             warn("The model has no class names, so folders are matched by their order. `--classes FILE` names them.")
         return labels
 
     def dataset(self, images: Sequence[Path], labels: Sequence[int] | None = None) -> Images:
-        return Images(images, self.preprocessing, labels)
+        return Images(images, self.preprocessing, labels, crops=self.restores)
 
 
 def _preprocessing(

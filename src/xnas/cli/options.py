@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,3 +13,17 @@ Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1. The default is a GPU if there is one.")]
 Keep = Annotated[list[str] | None, Option(help="A module name or shell pattern to leave as it is. Repeatable.")]
 MaxImages = Annotated[int | None, Option(min=1, help="The most images to draw from the folder.")]
+Page = Annotated[Path | None, Option("--report", metavar="FILE.html", help="Also write the report as a page.")]
+Factorize = Annotated[bool, Option(help="Also split layers into two thinner ones, and narrow attention heads.")]
+Logs = Annotated[Path | None, Option(help="A folder for TensorBoard logs.")]
+Checkpoint = Annotated[
+    Path | None, Option(help="Resumed from if it exists. The default is OUTPUT.checkpoint, removed at the end.")
+]
+
+
+def budget(text: str | None, largest_multiple: float = 1) -> float | str | None:
+    """On the command line everything is text, so a small bare number is a multiple of the original."""
+    with suppress(TypeError, ValueError):
+        if (number := float(text)) <= largest_multiple:  # type: ignore[arg-type]
+            return number
+    return text

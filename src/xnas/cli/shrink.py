@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
+from rich.console import Group
 from typer import Option
 
 import xnas
 from xnas.cli import options
-from xnas.cli.output import show, warn
+from xnas.cli.output import leads, show, write_model, write_page
 from xnas.cli.source import Source, takes_model
-from xnas.errors import BudgetError, DataError, ModelError, XnasError
-from xnas.io.files import check_writable
+from xnas.errors import BudgetError, DataError, ModelError
+from xnas.io.files import check_outputs
 from xnas.report.progress import Progress
-from xnas.report.terminal import view
+from xnas.report.rows import front_rows
+from xnas.report.terminal import table, view
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -30,41 +32,48 @@ def shrink(
     output: options.Output,
     macs: Annotated[str | None, Option(help="The most MACs: a fraction such as 0.5, or a count such as 2G.")] = None,
     params: Annotated[str | None, Option(help="The most parameters: a fraction, or a count such as 5M.")] = None,
+    latency: Annotated[str | None, Option(help="The most time here: a fraction, or such as 30ms.")] = None,
+    runtime: Annotated[str, Option(help="Where latency is measured: pytorch or onnxruntime.")] = "pytorch",
+    batch_size: Annotated[int, Option(min=1, help="The batch whose latency is measured.")] = 1,
     keep: options.Keep = None,
-    factorize: Annotated[bool, Option(help="Also split layers into two thinner ones.")] = True,
+    factorize: options.Factorize = True,
     score: Annotated[str, Option(help="`weights` chooses without looking at the images, and fits nothing.")] = "data",
     max_images: options.MaxImages = None,
     seed: options.Seed = 0,
+    page: options.Page = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Make a trained model smaller, from unlabelled images and without training."""
-    if macs is None and params is None:
-        raise BudgetError("Give a budget, such as `--macs 0.5` or `--params 5M`.")
-    check_writable(output)
-    if source.weights is not None and output.resolve() == source.weights.resolve():
-        raise XnasError(f"{output} holds the original weights. Write the result to another file.")
+    """Make a trained model smaller, from unlabelled images and without training.
+
+    Several budgets, as in `--macs 0.7,0.5`, share one calibration, and each gets a file named after it.
+    """
+    given = {name: text.split(",") for name, text in (("macs", macs), ("params", params), ("latency", latency)) if text}
+    if not given:
+        raise BudgetError("Give a budget, such as `--macs 0.5`, `--params 5M` or `--latency 30ms`.")
+    labels = [re.sub(r"[^\w.]", "", each) for each in max(given.values(), key=len)]
+    outputs = [output.with_stem(f"{output.stem}-{label}") for label in labels] if len(labels) > 1 else [output]
+    check_outputs([*outputs, page], source.files)
     from xnas.io.images import find_images
 
     images = find_images(data)
     opened = source.open(images)
     settings: dict[str, Any] = {
-        "keep": keep or (),
-        "factorize": factorize,
-        "score": score,
-        "max_samples": max_images,
+        name: [options.budget(each) for each in texts] if len(texts) > 1 else options.budget(texts[0])
+        for name, texts in given.items()
     }
-    result = xnas.shrink(
-        opened.model,
-        opened.dataset(images),
-        macs=_budget(macs),
-        params=_budget(params),
-        seed=seed,
-        **settings,
-    )
-    xnas.save(result.model, output)
-    add_latency(result, opened.model, opened.example())
-    show(result.report.to_dict() | {"output": str(output)}, view(result.report, layers=False), as_json)
-    warn(f"Wrote {output}")
+    settings |= {"keep": keep or (), "factorize": factorize, "score": score, "max_samples": max_images, "seed": seed}
+    found: Any = xnas.shrink(opened.model, opened.dataset(images), runtime=runtime, batch_size=batch_size, **settings)
+    results: list[Result] = found if len(outputs) > 1 else [found]
+    for result, path in zip(results, outputs, strict=True):
+        write_model(result.model, path)
+    report = results[-1].report
+    dicts = [result.report.to_dict() | {"output": str(path)} for result, path in zip(results, outputs, strict=True)]
+    if len(results) > 1:
+        show({"results": dicts}, Group(table(front_rows(report))), as_json)
+    else:
+        add_latency(found, opened.model, opened.example().repeat_interleave(batch_size, 0))
+        show(dicts[0] | report.to_dict(), view(report, layers=False), as_json)
+    write_page(page, f"{source.name}, shrunk", report)
 
 
 @takes_model
@@ -74,9 +83,11 @@ def inspect(
     keep: options.Keep = None,
     max_images: options.MaxImages = 512,
     seed: options.Seed = 0,
+    page: options.Page = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show each layer's cost, DI and deleterious channels, and whether it can be cut."""
+    check_outputs([page], source.files)
     from xnas.io.classes import class_folders
     from xnas.io.images import find_images
 
@@ -92,36 +103,18 @@ def inspect(
         opened.model, opened.dataset(images, labels), keep=keep or (), max_samples=max_images, seed=seed
     )
     show(report.to_dict(), view(report), as_json)
+    write_page(page, source.name, report)
 
 
 def add_latency(result: Result, original: nn.Module, example: Tensor) -> None:
     """Time both models on this batch: in PyTorch, and on a CPU also in ONNX Runtime if they can be exported."""
-    import torch
+    from xnas.report.latency import RUNTIMES, Runtime
 
-    from xnas.graph.tape import leaves
-    from xnas.io.onnx import runner
-    from xnas.report.latency import milliseconds
-
-    @torch.no_grad()
-    def run(model: nn.Module) -> None:
-        # Fetching the output waits for a GPU to finish.
-        next(leaves(model(example))).cpu()
-
-    def compare(runtime: str, functions: list[Callable[[], object]]) -> None:
-        before, after = result.report.before, result.report.after
-        assert after is not None
-        before.latency_ms[runtime], after.latency_ms[runtime] = milliseconds(functions)
-
-    compare("PyTorch", [lambda: run(original), lambda: run(result.model)])
-    if example.is_cpu:
-        with suppress(ModelError):
-            models = Progress().track([original, result.model], "Timing")
-            compare("ONNX Runtime", [runner(model, example) for model in models])
-
-
-def _budget(text: str | None) -> float | str | None:
-    """On the command line everything is text, so a bare number up to 1 is the fraction."""
-    with suppress(TypeError, ValueError):
-        if (number := float(text)) <= 1:  # type: ignore[arg-type]
-            return number
-    return text
+    before, after = result.report.before, result.report.after
+    for name in Progress().track(list(RUNTIMES)[: 1 + example.is_cpu] if leads() else [], "Timing"):
+        if after is not None and (label := RUNTIMES[name]) not in after.latency_ms:
+            with suppress(ModelError):
+                runtime = Runtime.now(name, example.device)
+                label += ", on one thread of a busy machine" * runtime.crowded
+                jobs = [runtime.job(model, example) for model in (original, result.model)]
+                before.latency_ms[label], after.latency_ms[label] = runtime.time(jobs)

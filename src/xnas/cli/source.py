@@ -37,6 +37,12 @@ class Source:
     std: Annotated[str | None, _option(help="As 0.5 or 0.229,0.224,0.225.")] = None
     device: Device = None
 
+    @property
+    def files(self) -> list[str | Path | None]:
+        """What a command reads, and so must not write."""
+        code = [name.rpartition(":")[0] for name in (self.name, self.architecture) if name]
+        return [self.name, self.weights, self.classes, *code]
+
     def open(self, images: Sequence[Path] = ()) -> Opened:
         from xnas.cli.opened import Opened
 

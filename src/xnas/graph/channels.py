@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from xnas.graph.factorized import Kind
 from xnas.graph.geometry import Geometry
-from xnas.graph.labels import Cause
+from xnas.graph.labels import FIXED, Cause
 from xnas.graph.plan import Plan, whole_numbers
 from xnas.graph.tape import named_tensors
+
+Sources = dict[str, list[tuple[int, Tensor, Tensor]]]
+"""For each changed axis of each resized tensor: the axis, the old index of each new one, and if it is a copy."""
 
 
 @dataclass(eq=False)
@@ -63,6 +66,33 @@ class Layer:
 
 
 @dataclass
+class Port:
+    """Where attention meets a layer."""
+
+    layer: Layer
+    channels: Tensor
+    """`(heads, width)`"""
+    bias: str | None
+
+
+@dataclass(eq=False, kw_only=True)
+class Narrowing(Group):
+    """The dimensions within an attention's heads. Unit i is dimension i of every head, and the last go first."""
+
+    heads: Group
+    ports: list[Port]
+    """The outputs that are its queries, keys and values, and the inputs that read its result."""
+    attributes: dict[str, float]
+    """Those that hold a power of the width, with the power."""
+    scale_power: float = 0.0
+    """The power of the width by which the model scales its scores."""
+
+    @property
+    def width(self) -> int:
+        return 1
+
+
+@dataclass
 class Axis:
     """One dimension of a parameter or buffer, with the unit of each index."""
 
@@ -98,6 +128,7 @@ class ChannelGraph:
     units_by_op: list[list[Tensor]]
     """For each tape, the units that each operation reads."""
     wrong_guesses: set[str] = field(default_factory=set)
+    narrowings: list[Narrowing] = field(default_factory=list)
 
     def stays(self, gone: Mapping[Group, Tensor]) -> Tensor:
         """The cut that removes the units at these positions in their groups."""
@@ -106,23 +137,54 @@ class ChannelGraph:
             stays[group.units[positions]] = False
         return stays
 
+    def sources(self, copies: Tensor) -> Sources:
+        """What it takes to have each unit this many times."""
+        sources: Sources = defaultdict(list)
+        for axis in self.axes:
+            if (self._counts(axis, copies) != 1).any():
+                index, copy = layout(axis.units, copies)
+                kept = self._counts(axis, copies)[index] > 0
+                sources[axis.tensor].append((axis.dim, index[kept], copy[kept] > 0))
+        return dict(sources)
+
+    def counts(self, layer: Layer, copies: Tensor) -> tuple[Tensor, Tensor]:
+        """How many times the layer has each of its input channels, and each of its output channels."""
+        axes = Axis(layer.weight, 1, layer.inputs), Axis(layer.weight, 0, layer.outputs)
+        return self._counts(axes[0], copies), self._counts(axes[1], copies)
+
     def resize(self, model: nn.Module, copies: Tensor) -> nn.Module:
         """Change a copy of the traced model in place, so that it has each unit this many times."""
-        tensors = named_tensors(model)
-        values: dict[str, Tensor] = {}
-        for axis in self.axes:
-            if (copies[axis.units] != 1).any():
-                value = values.get(axis.tensor, tensors[axis.tensor].detach())
-                values[axis.tensor] = value.index_select(axis.dim, layout(axis.units, copies)[0].to(value.device))
+        tensors, values = named_tensors(model), {}
+        for name, axes in self.sources(copies).items():
+            values[name] = tensors[name].detach()
+            for dim, index, _ in axes:
+                values[name] = values[name].index_select(dim, index.to(values[name].device))
         shapes = {name: list(value.shape) for name, value in values.items()}
         return Plan(shapes=shapes, attributes=self._attributes(model, copies)).apply(model, values)
 
-    def _attributes(self, model: nn.Module, copies: Tensor) -> dict[str, int | list[int]]:
+    def _counts(self, axis: Axis, copies: Tensor) -> Tensor:
+        """A channel of a head also goes when its dimension does."""
+        within = torch.full(axis.units.shape, FIXED)
+        for narrowing in self.narrowings:
+            for port, dim in zip(narrowing.ports, (0, 0, 0, 1), strict=True):
+                if axis.dim == dim and axis.tensor in (port.layer.weight, port.bias):
+                    within[port.channels] = narrowing.units
+        return copies[axis.units] * copies[within]
+
+    def _attributes(self, model: nn.Module, copies: Tensor) -> dict[str, float | list[int]]:
+        attributes: dict[str, float | list[int]] = {}
+        narrowed = {each: int(copies[each.units].sum()) for each in self.narrowings if not copies[each.units].all()}
+        for narrowing, width in narrowed.items():
+            attributes |= {path: width**power for path, power in narrowing.attributes.items()}
         counts: dict[tuple[str, str], dict[int, int]] = defaultdict(dict)
-        for counter in self.counters:
-            if counter.guess not in self.wrong_guesses and ((times := copies[counter.units]) != 1).any():
-                counts[counter.module, counter.attribute].setdefault(counter.entry, int(times.sum()))
-        attributes: dict[str, int | list[int]] = {}
+        for counter in (each for each in self.counters if each.guess not in self.wrong_guesses):
+            times = copies[counter.units].double()
+            for narrowing, width in narrowed.items():
+                inside = torch.isin(counter.units, narrowing.heads.units)
+                if inside.sum() % narrowing.ports[0].channels.numel() == 0:
+                    times[inside] *= width / len(narrowing.units)
+            if (times != 1).any():
+                counts[counter.module, counter.attribute].setdefault(counter.entry, round(float(times.sum())))
         for (module, attribute), changed in counts.items():
             old = vars(model.get_submodule(module))[attribute]
             new = [changed.get(entry, value) for entry, value in enumerate(whole_numbers(old))]

@@ -28,7 +28,7 @@ class Plan:
     shapes: dict[str, list[int]] = field(default_factory=dict)
     """New shapes of parameters and buffers."""
     attributes: dict[str, Any] = field(default_factory=dict)
-    """New values of attributes that count channels or heads: whole numbers, or lists of them."""
+    """New values of attributes that count channels or heads: whole numbers, lists of them, or a scale."""
     factors: dict[str, tuple[Kind, int]] = field(default_factory=dict)
     """Layers to factorise, with the kind and the rank."""
 
@@ -42,7 +42,8 @@ class Plan:
         for path, value in self.attributes.items():
             owner, _, attribute = path.rpartition(".")
             attributes = vars(model.get_submodule(owner))
-            if not whole_numbers(attributes[attribute]) or not whole_numbers(value):
+            is_scale = type(attributes[attribute]) is type(value) is float
+            if not is_scale and not (whole_numbers(attributes[attribute]) and whole_numbers(value)):
                 raise KeyError(path)
             attributes[attribute] = type(attributes[attribute])(value)
         for name, (kind, rank) in self.factors.items():

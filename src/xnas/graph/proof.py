@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from xnas.graph.channels import ChannelGraph, Group
+from xnas.graph.channels import ChannelGraph, Group, Narrowing
 from xnas.graph.cloning import clone
 from xnas.graph.geometry import layer_calls
 from xnas.graph.labels import Cause
@@ -68,7 +68,8 @@ class Prover:
 
     def prove(self, gone: Mapping[Group, Tensor]) -> bool:
         """Whether this cut works. If not, enough groups are frozen that the rest of it does."""
-        remaining = {group: positions for group, positions in gone.items() if len(positions)}
+        # Narrowings have a proof of their own.
+        remaining = {group: at for group, at in gone.items() if len(at) and not isinstance(group, Narrowing)}
         cut_groups = len(remaining)
         while remaining and (failure := self._check(remaining)):
             suspects = self._suspects(failure, remaining)

@@ -21,7 +21,7 @@ class Batch:
     divisible: bool = True
     """False for a batch whose layout only the user's `forward` knows."""
 
-    def __getitem__(self, part: slice) -> Batch:
+    def __getitem__(self, part: slice | Tensor) -> Batch:
         if not self.divisible:
             return self
 
@@ -29,7 +29,12 @@ class Batch:
             return tensor[part] if tensor.shape[:1] == (self.size,) else tensor
 
         inputs, targets = substitute((self.inputs, self.targets), Tensor, take)
-        return Batch(inputs, targets, len(range(self.size)[part]))
+        return Batch(inputs, targets, len(range(self.size)[part] if isinstance(part, slice) else part))
+
+    def copy(self) -> Batch:
+        """On the CPU, in memory of its own."""
+        inputs, targets = substitute((self.inputs, self.targets), Tensor, lambda x: x.to("cpu", copy=True))
+        return Batch(inputs, targets, self.size, self.divisible)
 
     def to(self, device: torch.device, dtype: torch.dtype) -> Any:
         """The inputs, ready for a model on this device."""

@@ -3,7 +3,10 @@
 import glob
 import os
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from xnas.errors import XnasError
 
@@ -23,7 +26,32 @@ def check_writable(path: PathLike) -> None:
         ) from error
 
 
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[PathLike | None] = ()) -> None:
+    """Each output can be written, and is neither an input nor another output."""
+    taken = {Path(path).resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        check_writable(path)
+        if path.resolve() in taken:
+            raise XnasError(f"{path} is also an input or another output, which would be lost. Name another file.")
+        taken.add(path.resolve())
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise XnasError(f"Cannot write in the folder {folder}: {error.strerror}. Choose another.") from error
+
+
 def write_atomically(path: PathLike, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that takes the path's place only if the block ends well."""
     check_writable(path)
     target = Path(path).resolve()
     for left_by_a_kill in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
@@ -31,7 +59,7 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         with partial.open("xb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():

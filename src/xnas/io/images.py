@@ -30,6 +30,7 @@ EXTENSIONS = (
     ".pgm",
     ".avif",
 )
+_CROPS, _SMALL_SIDE = 256, 64
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
@@ -89,19 +90,40 @@ class Images(Dataset):
     """Image files as a model's inputs, with their labels if given."""
 
     def __init__(
-        self, paths: Sequence[Path], preprocessing: Preprocessing, labels: Sequence[int] | None = None
+        self,
+        paths: Sequence[Path],
+        preprocessing: Preprocessing,
+        labels: Sequence[int] | None = None,
+        crops: bool = False,
     ) -> None:
+        """With `crops`, images keep their scale, and each gives several random patches."""
         from timm.data import create_transform
+        from torchvision.transforms import Compose, RandomCrop
 
         self.paths, self.preprocessing, self.labels = paths, preprocessing, labels
         self.transform = create_transform(**asdict(preprocessing))
+        self._side: int | None = round(max(preprocessing.input_size[1:]) / preprocessing.crop_pct)
+        if crops:
+            crop = RandomCrop(preprocessing.input_size[1:], pad_if_needed=True, padding_mode="edge")
+            self.transform, self._side = Compose([crop, self.transform]), None
+            self.paths, self.labels = list(paths) * -(-_CROPS // len(paths)), None
+
+    def augment(self, flip: bool) -> None:
+        """For training: random shifts of small images, and random crops of photographs."""
+        from torchvision import transforms
+
+        size = self.preprocessing.input_size[1:]
+        changes = [transforms.RandomHorizontalFlip()] * flip
+        if max(size) <= _SMALL_SIDE:
+            shift = transforms.RandomCrop(size, min(size) // 8, padding_mode="edge")
+            self.transform = transforms.Compose([*changes, self.transform, shift])
+        else:
+            crop = transforms.RandomResizedCrop([round(side / self.preprocessing.crop_pct) for side in size], (0.35, 1))
+            self.transform = transforms.Compose([*changes, crop, self.transform])
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> Tensor | tuple[Tensor, int]:
-        channels, *sides = self.preprocessing.input_size
-        pixels = self.transform(
-            read_image(self.paths[index], channels, round(max(sides) / self.preprocessing.crop_pct))
-        )
+        pixels = self.transform(read_image(self.paths[index], self.preprocessing.input_size[0], self._side))
         return pixels if self.labels is None else (pixels, self.labels[index])

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from xnas.errors import DataError, ModelError
 from xnas.graph.cloning import clone
+from xnas.graph.geometry import Geometry
 from xnas.graph.tape import Forward, leaves, record, substitute
 from xnas.io.batches import call
 from xnas.io.card import card_of
@@ -51,6 +53,7 @@ def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
         tape = record(clone(flat, share=True), call, inputs)
     except Exception as error:
         raise DataError(f"The model fails on the example, with {type(error).__name__}: {error}") from error
+    axes = {0: "batch"} | ({2: "height", 3: "width"} if getattr(module, "any_size", False) else {})
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -58,7 +61,7 @@ def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
                 inputs,
                 input_names=flat.names,
                 output_names=_numbered("output", len(tape.outputs)),
-                dynamic_shapes=(tuple({0: "batch"} if batched else None for batched in flat.batched),),
+                dynamic_shapes=(tuple(axes if batched else None for batched in flat.batched),),
                 verbose=False,
             )
         assert program is not None
@@ -82,14 +85,45 @@ def to_onnx(model: Any, example: Any, forward: Forward | None = None) -> bytes:
     return content
 
 
-def runner(model: nn.Module, example: Tensor) -> Callable[[], object]:
+def runner(model: nn.Module, example: Any, forward: Forward, device: torch.device) -> Callable[[], object]:
     """A function that runs the exported model on this batch in ONNX Runtime."""
+    flat = _Flat(model, example, forward)
+    given = dict(zip(flat.names, flat.inputs(len(next(leaves(example)))), strict=True))
+    return _running(to_onnx(model, example, forward), given, device)
+
+
+def layer_runner(geometry: Geometry, x: Tensor, weights: Tensor, device: torch.device) -> Callable[[], object]:
+    """The same for the sum of several like layers, written directly since exporting would take far longer."""
+    settings: dict[str, Any] = {
+        "strides": geometry.stride,
+        "pads": geometry.padding * 2,
+        "dilations": geometry.dilation,
+    }
+    kind, settings = ("ConvTranspose" if geometry.transposed else "Conv"), settings | {"group": geometry.groups}
+    if not geometry.kernel:
+        kind, settings, weights = "MatMul", {}, weights.mT
+    stored = [numpy_helper.from_array(weight.numpy(), f"w{index}") for index, weight in enumerate(weights)]
+    nodes = [helper.make_node(kind, ["x", each.name], [f"y{each.name}"], **settings) for each in stored]
+    nodes.append(helper.make_node("Sum", [node.output[0] for node in nodes], ["y"]))
+    ends = (
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in (("x", x.shape), ("y", None))
+    )
+    graph = helper.make_graph(nodes, "layer", next(ends), next(ends), stored)
+    content = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 18)]).SerializeToString()
+    return _running(content, {"x": x}, device)
+
+
+def _running(content: bytes, given: Mapping[str, Tensor], device: torch.device) -> Callable[[], object]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Threads that spin after a run would slow down whatever is timed next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(to_onnx(model, example), options, ["CPUExecutionProvider"])
-    return partial(session.run, None, {"input": example.detach().float().cpu().numpy()})
+    provider = f"{device.type.upper()}ExecutionProvider"
+    if provider not in onnxruntime.get_available_providers():
+        raise ModelError(f"This ONNX Runtime cannot use {device}. Install onnxruntime-gpu, or time in PyTorch.")
+    settings = {} if device.index is None else {"device_id": device.index}
+    session = onnxruntime.InferenceSession(content, options, [(provider, settings)])
+    return partial(session.run, None, {each.name: given[each.name].numpy() for each in session.get_inputs()})
 
 
 class _Flat(nn.Module):

@@ -20,7 +20,7 @@ from xnas.graph.plan import plans_of
 from xnas.graph.tape import named_tensors
 from xnas.io.card import first_channels
 
-NATIVE = {"pixelhop": "xnas.hop.network:PixelHopNet"}
+NATIVE = {"pixelhop": "xnas.hop.network:PixelHopNet", "restorer": "xnas.restore.restorer:Restorer"}
 """xnas's own networks, each rebuilt as `cls(**network.arguments())`."""
 
 _ARGUMENTS = {

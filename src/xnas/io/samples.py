@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from xnas.errors import DataError
 from xnas.graph.tape import leaves, substitute
-from xnas.io.batches import Batch, joined
+from xnas.io.batches import Batch, joined, split
+from xnas.io.team import Team
 
 MOST_SAMPLES = 1024
 # Rows of a table are cheap, and give each layer only one observation each.
@@ -28,6 +30,7 @@ def draw(
     data: Any,
     seed: int,
     device: torch.device,
+    team: Team,
     *,
     limit: int | None = None,
     plenty: int = 1,
@@ -35,7 +38,7 @@ def draw(
 ) -> list[Batch]:
     """At most `limit` samples in random order, in batches that suit the device.
 
-    Without a limit, `plenty` times the usual number are drawn, if memory allows.
+    The team's members pool theirs. Without a limit, `plenty` times the usual number are drawn, if memory allows.
     With `opaque`, batches are meant for the user's own forward function and keep their form.
     """
     generator = torch.Generator().manual_seed(seed)
@@ -48,13 +51,44 @@ def draw(
         count += sum(piece.size for piece in pieces)
         if count >= most:
             break
-    if not count:
+    samples = _pooled(samples, team, seed)
+    if not samples:
         raise DataError("The data is empty. Give at least one input; a few hundred are best.")
-    samples = [samples[at] for at in torch.randperm(len(samples), generator=generator)]
+    samples = split(samples, limit or usual_limit(samples[0], plenty))[0]
     batches = _regroup(samples, device)
     if not all(tensor.isfinite().all() for batch in batches for tensor in list(leaves(batch.inputs))[:1]):
         raise DataError("The data holds NaN or infinite values. Remove or replace them.")
     return batches
+
+
+def seed_for(*parts: object) -> int:
+    """A seed that these parts fix, unrelated to the seed of any others."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
+
+
+def fingerprint(tree: Any) -> str:
+    digest = hashlib.sha256()
+    for tensor in leaves(tree):
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _pooled(samples: list[Batch], team: Team, seed: int) -> list[Batch]:
+    """Shuffled by content, so that the order is the same however the samples were split between processes."""
+    seen: Counter[str] = Counter()
+    pool = {}
+    for sample in samples:
+        seen[key := fingerprint(sample.inputs)] += 1
+        pool[key, seen[key]] = sample
+    everywhere = set.intersection(*team.gather(set(pool)))
+    # A sample is a view, and would take all of its tensor along.
+    own = {key: sample.copy() for key, sample in pool.items() if key not in everywhere}
+    for theirs in team.gather(own):
+        pool = theirs | pool
+    return [
+        pool[key].copy() if team.size > 1 else pool[key]
+        for key in sorted(pool, key=lambda key: (seed_for(seed, key), key))
+    ]
 
 
 def batch_size(sample_values: int, device: torch.device) -> int:
@@ -75,14 +109,14 @@ def _batches(data: Any, generator: torch.Generator, opaque: bool) -> Iterator[Ba
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if isinstance(data, str | bytes) or not (indexed or isinstance(data, Iterable)):
         raise DataError(f"`data` must be a tensor, a dataset or an iterable of batches, not a {type(data).__name__}.")
-    if isinstance(data, Tensor | np.ndarray | Mapping) or _is_pair(data):
-        whole = _as_batch(data, opaque, divisible=True)
+    if isinstance(data, Tensor | np.ndarray | Mapping) or is_pair(data):
+        whole = as_batch(data, opaque, divisible=True)
         yield from (whole[at : at + 1] for at in torch.randperm(whole.size, generator=generator).tolist())
     elif isinstance(data, IterableDataset):
-        yield from (_as_batch(default_collate([sample]), opaque, divisible=True) for sample in data)
+        yield from (as_batch(default_collate([sample]), opaque, divisible=True) for sample in data)
     elif indexed and not isinstance(data, Sequence):
         for at in torch.randperm(len(data), generator=generator).tolist():
-            yield _as_batch(default_collate([data[at]]), opaque, divisible=True)
+            yield as_batch(default_collate([data[at]]), opaque, divisible=True)
     elif isinstance(data, DataLoader) and data.batch_size and not isinstance(data.dataset, IterableDataset):
         indices = sorted(data.sampler)
         order = [indices[at] for at in torch.randperm(len(indices), generator=generator).tolist()]
@@ -93,14 +127,14 @@ def _batches(data: Any, generator: torch.Generator, opaque: bool) -> Iterator[Ba
             num_workers=data.num_workers,
             collate_fn=data.collate_fn,
         )
-        yield from (_as_batch(batch, opaque, divisible=not opaque) for batch in loader)
+        yield from (as_batch(batch, opaque, divisible=not opaque) for batch in loader)
     else:
         if isinstance(data, Sequence):
             data = [data[at] for at in torch.randperm(len(data), generator=generator).tolist()]
-        yield from (_as_batch(batch, opaque, divisible=not opaque) for batch in data)
+        yield from (as_batch(batch, opaque, divisible=not opaque) for batch in data)
 
 
-def _is_pair(data: Any) -> bool:
+def is_pair(data: Any) -> bool:
     """Whether this is one batch of inputs and targets, and not two batches."""
     if (
         not isinstance(data, list | tuple)
@@ -112,7 +146,7 @@ def _is_pair(data: Any) -> bool:
     return data[0].shape[:1] == data[1].shape[:1] and (isinstance(data, tuple) or not alike)
 
 
-def _as_batch(batch: Any, opaque: bool, divisible: bool) -> Batch:
+def as_batch(batch: Any, opaque: bool, divisible: bool) -> Batch:
     batch = dict(batch) if isinstance(batch, Mapping) else batch
     batch = substitute(substitute(batch, np.ndarray, torch.tensor), Tensor, Tensor.detach)
     inputs, targets = batch, None

@@ -14,7 +14,7 @@ class Size:
     """Multiply-accumulates for one sample: half of what PyTorch's `FlopCounterMode` counts."""
     params: int
     latency_ms: dict[str, float] = field(default_factory=dict)
-    """By runtime. The command line measures it."""
+    """By runtime. Measured on the command line, for a latency budget, and for several budgets."""
 
 
 @dataclass
@@ -26,6 +26,28 @@ class Fidelity:
     """For class scores: how often both choose the same class, in percent."""
     relative_error: float
     """The norm of the difference between the outputs over the norm of the original's."""
+    psnr: float | None = None
+    """For outputs that are images: against the original's, in decibels."""
+
+
+@dataclass
+class Disagreement:
+    """An image on which the changed model is far from the original."""
+
+    distance: float
+    original: str
+    """For class scores: the original's answer."""
+    changed: str
+    png: bytes = field(repr=False)
+
+
+@dataclass
+class Point:
+    """One model on a curve of accuracy against cost."""
+
+    size: Size
+    score: float
+    note: str
 
 
 @dataclass
@@ -43,6 +65,10 @@ class LayerReport:
     factorization: str | None = None
     """`channel` or `spatial`."""
     rank: int | None = None
+    head_width: int | None = None
+    """If it makes attention's queries, keys or values, and their heads were narrowed."""
+    loss_share: float | None = None
+    """Its share of the loss that all the changes were predicted to cause."""
     di: float | None = None
     """The share of the model's output that this layer's output explains linearly, from 0 to 1."""
     label_di: float | None = None
@@ -66,7 +92,7 @@ class Frozen:
 
 @dataclass
 class Report:
-    """What `inspect` found or `shrink` did. `print` it, or take `to_dict()` for JSON."""
+    """What was found or done. `print` it, or take `to_dict()` for JSON or `to_html()` for a page."""
 
     before: Size
     layers: list[LayerReport]
@@ -76,9 +102,34 @@ class Report:
     after: Size | None = None
     fidelity: Fidelity | None = None
     seconds: float | None = field(default=None, compare=False)
+    front: list[Point] = field(default_factory=list)
+    """The models that were measured, by `metric`."""
+    metric: str = ""
+    score: float | None = None
+    """After training: the `metric` of the returned model on the validation data."""
+    epochs: float | None = None
+    steps: list[str] = field(default_factory=list)
+    """After training: what each structural step chose, and why."""
+    structural_seconds: float | None = field(default=None, compare=False)
+    path: list[tuple[float, float]] = field(default_factory=list)
+    """The MACs and the predicted loss on the way down to the budget."""
+    disagreements: list[Disagreement] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        fields = asdict(self)
+        for entry in fields["disagreements"]:
+            del entry["png"]
+        return fields
+
+    def to_html(self, title: str = "xnas report") -> str:
+        from xnas.report.html import page
+
+        return page(title, self)
+
+    def _repr_html_(self) -> str:
+        from xnas.report.html import framed
+
+        return framed(self.to_html())
 
     def __rich__(self) -> Group:
         from xnas.report.terminal import view

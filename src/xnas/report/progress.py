@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
+from rich import progress
 from rich.console import Console
-from rich.progress import track
 
 Item = TypeVar("Item")
 
@@ -19,6 +20,23 @@ class Progress:
 
     def track(self, items: Collection[Item], stage: str) -> Iterator[Item]:
         if self.shown and len(items):
-            yield from track(items, f"{stage:<12}", console=Console(stderr=True), update_period=0.5)
+            yield from progress.track(items, f"{stage:<12}", console=Console(stderr=True), update_period=0.5)
         else:
             yield from items
+
+    @contextmanager
+    def bar(self, stage: str) -> Iterator[Callable[[float, str], None]]:
+        """Yields a function that takes the share that is done and a note. In a log, each note leaves one line."""
+        console, shown = Console(stderr=True), [""]
+        columns = (*progress.Progress.get_default_columns(), progress.TextColumn("{task.fields[note]}", markup=False))
+        with progress.Progress(*columns, console=console, disable=not self.shown, refresh_per_second=2) as bars:
+            task = bars.add_task(f"{stage:<12}", total=1, note="")
+
+            def update(done: float, note: str) -> None:
+                bars.update(task, completed=done, note=note)
+                if self.shown and note != shown[0] and not (console.is_terminal or console.is_jupyter):
+                    left = bars.tasks[0].time_remaining
+                    console.out(f"{stage} {done:.0%}{f', {left:.0f} s left' if left else ''}: {note}", highlight=False)
+                shown[0] = note
+
+            yield update

@@ -11,7 +11,13 @@ def amount(count: float) -> str:
     return f"{count:.0f}"
 
 
+def printable(text: object) -> object:
+    """A string with its control characters spelt out. Markup that a template made, and other values, pass."""
+    if type(text) is not str:
+        return text
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
 def literal(text: object, style: str = "") -> Text:
     """A user's text for the terminal, in which neither markup nor control characters act."""
-    shown = (each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in str(text))
-    return Text("".join(shown), style)
+    return Text(str(printable(str(text))), style)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from xnas.graph.channels import ChannelGraph, Group, Layer
 from xnas.graph.factorized import Kind
-from xnas.structure.costs import Array, Cost, Costs, terms, width_step
+from xnas.structure.costs import TIME, Array, Cost, Costs, Times, terms, width_step
 from xnas.structure.curves import Curves
 
 
@@ -27,6 +27,12 @@ class Allocation:
     factors: dict[str, tuple[Kind, int]]
     """By the name of the layer's weight."""
     cost: Cost
+    path: list[tuple[float, float]]
+    """The MACs and the predicted loss at some points on the way."""
+
+    @property
+    def changes(self) -> bool:
+        return bool(self.factors) or any(len(positions) for positions in self.gone.values())
 
 
 class _Move(NamedTuple):
@@ -37,9 +43,11 @@ class _Move(NamedTuple):
     savings: Cost
 
 
-def allocate(graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, bound: Cost) -> Allocation:
+def allocate(
+    graph: ChannelGraph, curves: Curves, parameters: dict[str, int], times: Times, start: Cost, bound: Cost
+) -> Allocation:
     """The first point on the path within `bound`, or else its end. A cost without a budget has an infinite bound."""
-    walk = _Walk(graph, curves, parameters, start, np.isfinite(bound) / np.maximum(start, 1))
+    walk = _Walk(graph, curves, parameters, times, start, np.isfinite(bound) / np.where(start > 0, start, 1))
     best: Allocation | None = None
     least_loss = np.inf
     while (walk.cost > bound).any() and (move := walk.best_move()) and walk.loss + move.loss < least_loss:
@@ -65,10 +73,10 @@ def sizes(most: int, width: int = 1) -> list[int]:
 class _Forms:
     """A layer whole, and then factorised in each way."""
 
-    def __init__(self, layer: Layer, ranks: dict[Kind, Tensor]) -> None:
+    def __init__(self, layer: Layer, ranks: dict[Kind, Tensor], times: Times) -> None:
         factors = [(kind, rank) for kind, curve in ranks.items() for rank in sizes(len(curve) - 1)]
         self.factors = [None, *factors]
-        self.terms = np.array([terms(layer, factor) for factor in self.factors])
+        self.terms = np.array([terms(layer, factor, times) for factor in self.factors])
         self.losses = np.array([0.0, *(float(ranks[kind][rank]) for kind, rank in factors)])
 
 
@@ -79,13 +87,13 @@ class _Walk:
     """
 
     def __init__(
-        self, graph: ChannelGraph, curves: Curves, parameters: dict[str, int], start: Cost, worth: Array
+        self, graph: ChannelGraph, curves: Curves, parameters: dict[str, int], times: Times, start: Cost, worth: Array
     ) -> None:
         self.curves, self.cost, self.worth = curves, start.astype(float), worth
         self.groups = [group for group in curves.removals if group.frozen is None]
         self.layers = list(graph.layers.values())
-        self.forms = [_Forms(layer, curves.ranks.get(layer.weight, {})) for layer in self.layers]
-        self.costs = Costs(graph, self.groups, parameters)
+        self.forms = [_Forms(layer, curves.ranks.get(layer.weight, {}), times) for layer in self.layers]
+        self.costs = Costs(graph, self.groups, parameters, times)
         self.choices = [len(group.units) for group in self.groups] + [0] * len(self.layers)
         self.counts = [np.array(sizes(len(group.units), group.width), int) for group in self.groups]
         self.losses = [curves.removals[group].losses.numpy()[::-1] for group in self.groups]
@@ -93,7 +101,9 @@ class _Walk:
         for group, layers in enumerate(self.costs.touched):
             for layer in layers.tolist():
                 self.touching[layer].append(group)
-        self.loss, self.floor = 0.0, -np.inf
+        self.loss, self.floor, self.path = 0.0, -np.inf, [(float(start[0]), 0.0)]
+        # Only a budget for parameters alone does not care about time.
+        self.guarded = [True, True, bool(worth[0] or worth[TIME])]
         self.rates = np.array([self._best(variable).rate for variable in range(len(self.groups) + len(self.layers))])
 
     def best_move(self) -> _Move | None:
@@ -107,6 +117,8 @@ class _Walk:
 
     def make(self, move: _Move) -> None:
         self.cost, self.loss = self.cost - move.savings, self.loss + move.loss
+        if self.cost[0] < 0.98 * self.path[-1][0]:
+            self.path.append((float(self.cost[0]), self.loss))
         if move.variable < len(self.groups):
             self.costs.add(move.variable, move.choice - self.choices[move.variable])
             changed = self.costs.touched[move.variable].tolist()
@@ -129,7 +141,7 @@ class _Walk:
         }
         chosen = zip(self.layers, self.forms, choices[len(self.groups) :], strict=True)
         factors = {layer.weight: factor for layer, forms, form in chosen if (factor := forms.factors[form])}
-        return Allocation(gone, factors, self.cost if move is None else self.cost - move.savings)
+        return Allocation(gone, factors, self.cost if move is None else self.cost - move.savings, list(self.path))
 
     def _moves(self, variable: int) -> tuple[NDArray[np.int_], Array, Array]:
         """What the variable can become, and the loss and the savings of each choice."""
@@ -149,7 +161,7 @@ class _Walk:
         if not useful.any():
             return _Move(np.inf, variable, 0, 0, np.zeros(2))
         rates = np.where(useful, losses / np.where(useful, saved, 1), np.inf)
-        # A move that trades MACs for parameters, or the reverse, waits until no other is left.
-        rates[(savings < 0).any(1)] += 1e100
+        # A move that saves one cost by adding to another, as a slow factorisation does, waits until no other is left.
+        rates = np.where((savings[:, self.guarded] < 0).any(1), (abs(rates) + 1e-30) * 1e100, rates)
         best = int(rates.argmin())
         return _Move(float(rates[best]), variable, int(choices[best]), float(losses[best]), savings[best])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -38,6 +38,18 @@ class Statistics:
     emphasis: Tensor | None = None
     """How much each position of a sample matters on average."""
 
+    def emphasise(self, emphasis: Tensor) -> None:
+        known = self.emphasis is not None and self.emphasis.shape == emphasis.shape
+        self.emphasis = emphasis + self.emphasis if known else emphasis
+
+    def merge(self, other: Statistics) -> Statistics:
+        self.inputs = self.inputs or [Moments() for _ in other.inputs]
+        for mine, theirs in zip([self.gradients, *self.inputs], [other.gradients, *other.inputs], strict=False):
+            mine.merge(theirs)
+        if other.emphasis is not None:
+            self.emphasise(other.emphasis)
+        return self
+
 
 def parts(geometry: Geometry, channels: int) -> list[slice]:
     """Ranges of input channels that are narrow enough for a full covariance."""
@@ -65,18 +77,21 @@ def choose_rows(importance: Tensor, wanted: int, generator: torch.Generator) -> 
     return rows, times.to(share.dtype) / wanted
 
 
-def calibrate(subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress) -> dict[str, Statistics]:
+def calibrate(subject: Subject, batches: Sequence[Batch], progress: Progress) -> dict[str, Statistics]:
     """One forward and one backward pass over the batches."""
-    samples = count(batches)
-    player, generator = subject.player(subject.dense), torch.Generator(subject.device).manual_seed(seed)
+    samples, player = count(batches), subject.player(subject.dense)
     statistics = {weight: Statistics(samples) for weight, layer in subject.graph.layers.items() if layer.calls}
 
-    def observe(size: int, call: Call) -> None:
+    def observe(size: int, generator: torch.Generator, call: Call) -> None:
         layer = subject.graph.layers[call.weight]
         _record(statistics[call.weight], layer, call, size, -(-_ROWS * size // samples), generator)
 
-    for batch in progress.track(batches, "Calibrating"):
-        show_gradients(player, subject.inputs(batch), batch.size, statistics, partial(observe, batch.size), generator)
+    for number, batch in progress.track(subject.team.share(batches), "Calibrating"):
+        generator = subject.generator("calibration", number)
+        watch = partial(observe, batch.size, generator)
+        show_gradients(player, subject.inputs(batch), batch.size, statistics, watch, generator)
+    for weight, own in statistics.items():
+        statistics[weight] = reduce(Statistics.merge, subject.team.gather(own, subject.device))
     return statistics
 
 
@@ -88,9 +103,7 @@ def _record(
     importance = torch.linalg.vector_norm(gradient, dim=1)
     importance += 0.05 * importance.mean() + torch.finfo(gradient.dtype).tiny ** 0.5
     if len(importance) % samples == 0:
-        emphasis = importance.view(samples, -1).sum(0)
-        known = statistics.emphasis is not None and statistics.emphasis.shape == emphasis.shape
-        statistics.emphasis = emphasis + statistics.emphasis if known else emphasis
+        statistics.emphasise(importance.view(samples, -1).sum(0))
     rows, weights = choose_rows(importance, wanted, generator)
     if not layer.whole_groups:
         stands_for = weights * importance.sum() / importance[rows]

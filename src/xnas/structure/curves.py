@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from xnas.graph.channels import Group, Layer
+from xnas.graph.channels import Group, Layer, Narrowing
 from xnas.graph.factorized import Kind
 from xnas.graph.tape import named_tensors
+from xnas.io.team import Team
 from xnas.report.progress import Progress
 from xnas.structure.calibration import Statistics, parts
+from xnas.structure.narrowing import Bases, narrowing_order
 from xnas.structure.quadratic import Quadratic
 from xnas.structure.removal import Reader, Removal, readers, removal
 from xnas.structure.subject import Subject
@@ -23,7 +25,27 @@ class Curves:
     removals: dict[Group, Removal] = field(default_factory=dict)
     ranks: dict[str, dict[Kind, Tensor]] = field(default_factory=dict)
     """By the name of the layer's weight."""
+    bases: dict[Narrowing, Bases] = field(default_factory=dict)
     trials: Trials = field(default_factory=Trials)
+
+    def agree(self, team: Team) -> None:
+        """Take the leader's curves, since rounding could otherwise lead the processes to different plans."""
+        removals, self.ranks = team.lead(lambda: (list(self.removals.values()), self.ranks))
+        self.removals = dict(zip(self.removals, removals, strict=True))
+        for narrowing, bases in self.bases.items():
+            self.bases[narrowing] = team.gather(bases, bases.queries.device)[0]
+
+    def blame(self, gone: dict[Group, Tensor], factors: dict[str, tuple[Kind, int]]) -> dict[str, float]:
+        """Each layer's share of the predicted loss. The layers that make a group's channels split its loss."""
+        losses = defaultdict(
+            float, {weight: float(self.ranks[weight][kind][rank]) for weight, (kind, rank) in factors.items()}
+        )
+        for group, positions in gone.items():
+            makers = group.heads.producers if isinstance(group, Narrowing) else group.producers
+            for layer in makers:
+                losses[layer.weight] += float(self.removals[group].losses[len(positions)]) / len(makers)
+        total = sum(losses.values())
+        return {weight: loss / total for weight, loss in losses.items() if total > 0}
 
 
 def factor_kinds(layer: Layer, factorize: bool) -> list[Kind]:
@@ -38,6 +60,10 @@ def score_moves(
     """Score every move, from the weights alone if there are no statistics. Uses up the input moments."""
     graph, weights, curves = subject.graph, named_tensors(subject.dense), Curves()
     sinks = subject.sinks()
+    for narrowing in graph.narrowings:
+        if statistics and (found := narrowing_order(narrowing, statistics, weights)):
+            curves.bases[narrowing], curves.removals[narrowing] = found
+            curves.trials.add_narrowing(narrowing, *found, weights)
     reads = defaultdict(list)
     for group in graph.groups:
         for layer in group.consumers if group.frozen is None else []:

@@ -36,12 +36,19 @@ def layer_reports(graph: ChannelGraph) -> dict[str, LayerReport]:
     }
 
 
-def changed_layers(graph: ChannelGraph, copies: Tensor, factors: dict[str, tuple[Kind, int]]) -> list[LayerReport]:
+def changed_layers(
+    graph: ChannelGraph, copies: Tensor, factors: dict[str, tuple[Kind, int]], blame: dict[str, float]
+) -> list[LayerReport]:
     entries = layer_reports(graph)
     for weight, entry in entries.items():
-        entry.inputs_after = int(copies[graph.layers[weight].inputs].sum())
-        entry.outputs_after = int(copies[graph.layers[weight].outputs].sum())
+        entry.inputs_after, entry.outputs_after = (
+            int(each.sum()) for each in graph.counts(graph.layers[weight], copies)
+        )
         entry.factorization, entry.rank = factors.get(weight, (None, None))
+        entry.loss_share = blame.get(weight)
+    for narrowing in graph.narrowings:
+        for port in narrowing.ports[:3] if not (kept := copies[narrowing.units]).all() else ():
+            entries[port.layer.weight].head_width = int(kept.sum())
     return list(entries.values())
 
 

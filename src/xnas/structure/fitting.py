@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xnas.graph.factorized import Kind, product
 from xnas.graph.geometry import Geometry
+from xnas.io.team import Team
 from xnas.structure.calibration import patches
 from xnas.structure.factoring import factoring
 from xnas.structure.quadratic import Quadratic, join_weight, ridge, split_weight
@@ -67,8 +68,9 @@ class LayerFit:
         weight: Tensor,
         intercept: bool,
         limit: tuple[Kind, int, Tensor] | None,
+        team: Team,
     ) -> None:
-        self.observations, self.intercept, self.limit = observations, intercept, limit
+        self.observations, self.intercept, self.limit, self.team = observations, intercept, limit, team
         self.geometry = observations[0].geometry
         self.old, self.parts = split_weight(self.geometry, weight)
         self.matrices = list(self.old)
@@ -100,6 +102,7 @@ class LayerFit:
             for other in set(range(len(self.parts))) - {index}:
                 target -= self._read(chunk, other) @ self.matrices[other]
             moments.update(self._read(chunk, index), target, torch.cat([seen.weights for seen in chunk]))
+        moments = self.team.merge(moments, target.device)
         gram, cross = (products(self.intercept).div_(moments.count) for products in (moments.xx, moments.xy))
         self.pull, self.count = ridge(gram, moments).unsqueeze(-1), moments.count
         gram.diagonal(dim1=-2, dim2=-1).add_(self.pull.squeeze(-1))
@@ -137,7 +140,7 @@ class LayerFit:
             cross += x.mT @ error
             mean += error.sum(-2, keepdim=True)
         scale = self._grouped(_STEP_LENGTH / self.count * reciprocal(gain).unsqueeze(0))
-        cross, mean = cross * scale, mean * scale
+        cross, mean = self.team.sum(cross) * scale, self.team.sum(mean) * scale
         if self.intercept:
             cross -= self.means[0].mT * mean
             self.mean_output = self.mean_output + mean

@@ -19,9 +19,9 @@ from xnas.graph.tape import Forward
 from xnas.io.batches import count, split
 from xnas.report.data import Report
 from xnas.report.progress import Progress
-from xnas.structure.budget import Budget, as_cost, bounds
+from xnas.structure.budget import GROWING, Budget, as_cost, bounds
 from xnas.structure.connecting import connect
-from xnas.structure.costs import Cost, Costs, width_step
+from xnas.structure.costs import Cost, Costs, EstimatedTimes, width_step
 from xnas.structure.describing import changed_layers, frozen_channels, original_size, size_of
 from xnas.structure.norms import match_batch_norms
 from xnas.structure.objective import Loss, Objective
@@ -64,26 +64,40 @@ def grow(
     started = time.perf_counter()
     if relay not in (None, "next", "top"):
         raise DataError(f'relay must be "next", "top" or None, not {relay!r}.')
-    bars = Progress(progress)
+    if macs is None and params is None:
+        raise BudgetError("Give a budget, such as macs=1.5 or params=1.5.")
     with isolated(seed):
         subject = Subject(model, data, forward, keep, max_samples, seed, plenty=8)
-        before, objective = original_size(subject), Objective(subject, loss)
-        bound = bounds(macs, params, before, growing=True)
-        generator = torch.Generator(subject.device).manual_seed(seed)
-        fit, check = split(subject.batches, count(subject.batches) - count(subject.batches) // 4 * objective.supervised)
-        sites = _proven(subject, find_sites(subject))
-        measure(sites, objective, fit, generator, bars)
-        additions = _share(subject, sites, bound, relay)
-        grown, copies = widened(subject, additions, relay is not None, generator)
-        if objective.supervised:
+        bound = bounds(macs, params, original_size(subject), GROWING)
+        result = Grower(subject, loss, Progress(progress)).grown(bound, relay)
+        match_original(result.model, subject.original)
+    result.report.seconds = time.perf_counter() - started
+    return result
+
+
+class Grower:
+    """Measures once what new units would gain, and then grows to any budget."""
+
+    def __init__(self, subject: Subject, loss: Loss | None, bars: Progress) -> None:
+        self.subject, self.objective, self.bars = subject, Objective(subject, loss), bars
+        samples = count(subject.batches)
+        self.fit, self.check = split(subject.batches, samples - samples // 4 * self.objective.supervised)
+        self.sites = _proven(subject, find_sites(subject))
+        measure(self.sites, self.objective, self.fit, subject.generator("sites"), bars)
+
+    def grown(self, bound: Cost, relay: Relay) -> Result:
+        subject, graph, generator = self.subject, self.subject.graph, self.subject.generator("growth")
+        additions = _share(subject, self.sites, bound, relay)
+        model, copies = widened(subject, additions, relay is not None, generator)
+        if self.objective.supervised:
             readers = list(dict.fromkeys(layer for addition in additions for layer in addition.site.group.consumers))
-            connect(grown, readers, objective, fit, check, generator, bars)
-        match_batch_norms(subject, grown, fit)
-        report = Report(before, changed_layers(subject.graph, copies, {}), frozen_channels(subject.graph), count(fit))
-        report.after = size_of(subject, grown)
-        match_original(grown, subject.original)
-    report.seconds = time.perf_counter() - started
-    return Result(grown, report)
+            connect(model, readers, self.objective, self.fit, self.check, generator, self.bars)
+        match_batch_norms(subject, model, self.fit)
+        layers = changed_layers(graph, copies, {}, {})
+        report = Report(
+            original_size(subject), layers, frozen_channels(graph), count(self.fit), size_of(subject, model)
+        )
+        return Result(model, report, [graph.sources(copies)])
 
 
 def _proven(subject: Subject, sites: list[Site]) -> list[Site]:
@@ -120,13 +134,13 @@ def _share(subject: Subject, sites: list[Site], bound: Cost, relay: Relay) -> li
         raise ModelError("\n".join(["No layer of this model can be widened in this way.", *causes]))
     parameters = {name: parameter.numel() for name, parameter in subject.dense.named_parameters()}
     costs, cost = (
-        Costs(subject.graph, [site.group for site in sites], parameters),
+        Costs(subject.graph, [site.group for site in sites], parameters, EstimatedTimes()),
         as_cost(size_of(subject, subject.dense)),
     )
-    worth, number = np.isfinite(bound) / cost, {site: index for index, site in enumerate(sites)}
+    worth, number = np.isfinite(bound) / np.maximum(cost, 1), {site: index for index, site in enumerate(sites)}
 
     def add(chain: list[Addition], units: int) -> Cost:
-        change = np.zeros(2)
+        change = np.zeros_like(cost)
         for addition in chain:
             change += costs.of_adding(number[addition.site], np.array([units]))[0]
             costs.add(number[addition.site], units)

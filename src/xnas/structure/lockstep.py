@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from torch import nn
 
@@ -39,13 +40,21 @@ class Timeline:
         return max((max(self.held[at : at + 2]) for at in stops), default=0)
 
 
+class Pair(NamedTuple):
+    """One batch in both models."""
+
+    number: int
+    size: int
+    teacher: Run
+    student: Run
+
+
 class Lockstep:
-    def __init__(self, subject: Subject, student: nn.Module, batches: Sequence[Batch]) -> None:
+    def __init__(self, subject: Subject, student: nn.Module, batches: Sequence[tuple[int, Batch]]) -> None:
         self.subject = subject
         self.players = subject.player(subject.dense), subject.player(student)
         self.queue = deque(batches)
-        self.waiting: list[tuple[int, Run, Run]] = []
-        """The size of a batch, the dense model's run and the student's."""
+        self.waiting: list[Pair] = []
         self._timelines: dict[int, tuple[Tape, Timeline]] = {}
 
     def timeline(self, tape: Tape) -> Timeline:
@@ -53,20 +62,20 @@ class Lockstep:
             self._timelines[id(tape)] = tape, Timeline(tape, self.subject.dtype.itemsize)
         return self._timelines[id(tape)][1]
 
-    def _start(self, batch: Batch) -> tuple[int, Run, Run]:
+    def _start(self, number: int, batch: Batch) -> Pair:
         inputs = self.subject.inputs(batch)
         teacher, student = (player.start(inputs) for player in self.players)
         student.tape.borrow_outside_values(teacher.tape)
-        return batch.size, teacher, student
+        return Pair(number, batch.size, teacher, student)
 
-    def bring_to(self, weight: str) -> Iterator[tuple[int, Run, Run]]:
+    def bring_to(self, weight: str) -> Iterator[Pair]:
         """Advance the waiting batches to a layer, then let in more for as long as memory allows."""
         held, index = 0, 0
         while index < len(self.waiting) or (self.queue and held * (index + 1) <= _WAITING_BYTES * index):
             if index == len(self.waiting):
-                self.waiting.append(self._start(self.queue.popleft()))
-            size, *runs = self.waiting[index]
-            index += 1
+                self.waiting.append(self._start(*self.queue.popleft()))
+            pair = self.waiting[index]
+            runs, index = (pair.teacher, pair.student), index + 1
             timelines = [self.timeline(run.tape) for run in runs]
             positions = [timeline.calls.get(weight, [-1])[0] for timeline in timelines]
             if reachable := all(run.position <= at for run, at in zip(runs, positions, strict=True)):
@@ -74,4 +83,4 @@ class Lockstep:
                     run.advance(position)
             held += sum(timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True))
             if reachable:
-                yield size, runs[0], runs[1]
+                yield pair

@@ -69,15 +69,18 @@ class Objective:
                     tap.gradient = gradient
         return taps
 
-    def _of(self, run: Run, batch: Batch) -> Tensor:
-        assert batch.targets is not None
-        outputs, targets = run.finish(), batch.targets.to(self.subject.device)
+    def mean_loss(self, outputs: list[Tensor], batch: Batch) -> Tensor:
+        if batch.targets is None:
+            raise DataError("Some batches have targets and some have none. Give them to all, or to none.")
+        targets = batch.targets.to(self.subject.device)
         targets = targets.to(self.subject.dtype) if targets.is_floating_point() else targets
         try:
-            loss = self.loss(outputs[0] if len(outputs) == 1 else outputs, targets).mean()
+            return self.loss(outputs[0] if len(outputs) == 1 else outputs, targets).mean()
         except (RuntimeError, IndexError, ValueError) as error:
             raise DataError(
                 f"The loss fails on outputs of shape {tuple(outputs[0].shape)} and targets of shape "
                 f"{tuple(targets.shape)} ({error}). Check the targets, or pass `loss=`."
             ) from error
-        return loss * batch.size
+
+    def _of(self, run: Run, batch: Batch) -> Tensor:
+        return self.mean_loss(run.finish(), batch) * batch.size

@@ -15,7 +15,9 @@ from xnas.graph.factorized import Kind
 from xnas.graph.geometry import Geometry, layer_calls
 from xnas.graph.replay import Run
 from xnas.graph.tape import Op, named_tensors
+from xnas.graph.turning import Turn
 from xnas.io.batches import Batch, split
+from xnas.io.team import Team
 from xnas.report.progress import Progress
 from xnas.structure.calibration import Statistics, choose_rows
 from xnas.structure.fitting import Activation, LayerFit, Observation, reciprocal
@@ -28,23 +30,25 @@ _SAMPLES_FOR_REUSED_LAYERS = 128
 
 
 class Refit:
-    """Writes new weights into `student`, which is `subject.dense` cut to `stays`."""
+    """Writes new weights into `student`, which is `subject.dense` turned and cut to `stays`."""
 
     def __init__(
         self,
         subject: Subject,
         student: nn.Module,
         stays: Tensor,
+        turn: Turn,
         statistics: dict[str, Statistics],
         batches: Sequence[Batch],
-        seed: int,
     ) -> None:
         self.subject, self.stays, self.statistics, self.batches = subject, stays, statistics, batches
-        self.lockstep = Lockstep(subject, student, batches)
+        # Every member of a team must see every layer. Where that is in doubt, each does all the work.
+        shared = len(batches) >= subject.team.size and not any(each.tape.branches for each in subject.examples)
+        self.team, self.turn = subject.team if shared else Team(), turn
+        self.lockstep = Lockstep(subject, student, self.team.share(batches))
         # The replayed copy shares the student's parameters, but has buffers of its own.
         self.copies = [named_tensors(model) for model in (student, self.lockstep.players[1].model)]
         self.sinks = subject.sinks()
-        self.generator = torch.Generator(subject.device).manual_seed(seed)
 
     @torch.no_grad()
     def run(self, factors: dict[str, tuple[Kind, int]], progress: Progress) -> dict[str, tuple[Tensor, Tensor]]:
@@ -52,7 +56,8 @@ class Refit:
         fitted, changed = {}, False
         for layer in progress.track(self._in_order(), "Refitting"):
             # Until something is taken away, the old weights are exact.
-            changed |= layer.weight in factors or not (layer.whole_groups or self.stays[layer.inputs].all())
+            whole = layer.whole_groups or len(self._kept(layer)[0]) == len(layer.inputs)
+            changed |= layer.weight in factors or not whole
             if changed and not layer.locked:
                 observations = list(self._observe_reused(layer) if layer.calls > 1 else self._observe(layer))
                 if observations and (pair := self._fit(layer, observations, factors.get(layer.weight))):
@@ -72,13 +77,15 @@ class Refit:
 
     def _observe(self, layer: Layer) -> Iterator[Observation]:
         arrived = list(self.lockstep.bring_to(layer.weight))
-        samples = sum(size for size, _, _ in arrived)
-        outputs = self._kept(layer.outputs)
-        for size, teacher, student in arrived:
+        samples = sum(self.team.gather(sum(pair.size for pair in arrived)))
+        outputs, turn = self._kept(layer)[1], self.turn.outputs.get(layer)
+        turn = None if turn is None else turn[:, outputs]
+        for number, size, teacher, student in arrived:
             op = student.tape.ops[student.position]
             geometry, bias, y = Geometry.of(op, student.tape), _bias(student), teacher.step()
-            rows, weights = self._choose(layer, y, size, samples)
-            target = geometry.rows(y)[rows].index_select(1, outputs) - bias
+            rows, weights = self._choose(layer, y, number, size, samples)
+            target = geometry.rows(y)[rows]
+            target = (target.index_select(1, outputs) if turn is None else target @ turn) - bias
             sinks = [self.lockstep.timeline(run.tape).sinks[layer.weight] for run in (teacher, student)]
             gain = sinks[1].gain(student.tape, target)
             seen = Observation(geometry, student[op.inputs[0]], y.shape, rows, weights, target)
@@ -98,43 +105,44 @@ class Refit:
         """Later calls depend on this very fit, so all calls are fitted on the dense model's inputs."""
         batches = split(self.batches, _SAMPLES_FOR_REUSED_LAYERS)[0]
         samples = sum(batch.size for batch in batches) * layer.calls
-        for batch in batches:
+        inputs, outputs = self._kept(layer)
+        for number, batch in enumerate(batches):
             run = self.lockstep.players[0].start(self.subject.inputs(batch))
             for position in self.lockstep.timeline(run.tape).calls.get(layer.weight, []):
                 run.advance(position)
                 op = run.tape.ops[position]
                 geometry = Geometry.of(op, run.tape)
-                x = run[op.inputs[0]].index_select(geometry.channel_dim, self._kept(layer.inputs))
+                x = run[op.inputs[0]].index_select(geometry.channel_dim, inputs)
                 bias, y = _bias(run), run.step()
-                rows, weights = self._choose(layer, y, batch.size, samples)
-                target = (geometry.rows(y)[rows] - bias).index_select(1, self._kept(layer.outputs))
+                rows, weights = self._choose(layer, y, (number, position), batch.size, samples)
+                target = (geometry.rows(y)[rows] - bias).index_select(1, outputs)
                 if layer.whole_groups:
                     geometry = replace(geometry, groups=geometry.groups * target.shape[1] // len(layer.outputs))
                 yield Observation(geometry, x, y.shape, rows, weights, target)
 
-    def _kept(self, units: Tensor) -> Tensor:
-        return self.stays[units].nonzero()[:, 0].to(self.subject.device)
+    def _kept(self, layer: Layer) -> list[Tensor]:
+        """The input channels that stay, and the output channels."""
+        return [each.nonzero()[:, 0].to(self.subject.device) for each in self.subject.graph.counts(layer, self.stays)]
 
-    def _choose(self, layer: Layer, y: Tensor, size: int, samples: int) -> tuple[Tensor, Tensor]:
+    def _choose(self, layer: Layer, y: Tensor, batch: object, size: int, samples: int) -> tuple[Tensor, Tensor]:
         count, emphasis = y.numel() // len(layer.outputs), self.statistics[layer.weight].emphasis
         importance = (
             emphasis.repeat(size) if emphasis is not None and len(emphasis) * size == count else y.new_ones(count)
         )
-        rows, weights = choose_rows(
-            importance, -(-min(_ROWS, _TARGET_VALUES // len(layer.outputs)) * size // samples), self.generator
-        )
+        wanted = -(-min(_ROWS, _TARGET_VALUES // len(layer.outputs)) * size // samples)
+        rows, weights = choose_rows(importance, wanted, self.subject.generator(layer.weight, batch))
         # Scaled so that the weights add up to the number of equally weighted rows that they are worth.
         return rows, weights / weights.square().sum()
 
     def _fit(
         self, layer: Layer, observations: list[Observation], factor: tuple[Kind, int] | None
     ) -> tuple[Tensor, Tensor] | None:
-        tensors, kept = self.copies[0], self._kept(layer.outputs)
+        tensors, team = self.copies[0], self.team if layer.calls == 1 else Team()
         intercept = self.sinks[layer.weight].intercept
         if intercept and intercept[0].rpartition(".")[0] in self.subject.keep:
             intercept = None
-        limit = factor and (*factor, sensitivity(self.statistics[layer.weight])[kept][:, kept])
-        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit).solve()
+        limit = factor and (*factor, self._sensitivity(layer))
+        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit, team).solve()
         values = {layer.weight: fitted.weight}
         if intercept is not None:
             values[intercept[0]] = tensors[intercept[0]] + intercept[1] * fitted.offset
@@ -142,6 +150,13 @@ class Refit:
             for name, value in values.items():
                 copy[name].copy_(value)
         return fitted.factors
+
+    def _sensitivity(self, layer: Layer) -> Tensor:
+        matrix, kept = sensitivity(self.statistics[layer.weight]), self._kept(layer)[1]
+        if layer not in self.turn.outputs:
+            return matrix[kept][:, kept]
+        back = self.turn.outputs[layer].inverse()[kept]
+        return back @ matrix @ back.T
 
 
 def _function(op: Op) -> Callable[[Tensor], Tensor]:

@@ -1,40 +1,56 @@
-"""`xnas.shrink`: calibrate, score, allocate and refit."""
+"""`xnas.shrink`: a smaller model for each budget, compared with the original."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, overload
 
-from torch import Tensor, nn
+from torch import nn
 
-from xnas.errors import DataError, ModelError
-from xnas.graph.cloning import clone, match_original
-from xnas.graph.tape import Forward, leaves, named_tensors, substitute
-from xnas.report.data import Report
+from xnas.errors import BudgetError, DataError
+from xnas.graph.cloning import match_original
+from xnas.graph.tape import Forward
+from xnas.io.team import Team
+from xnas.report.data import Point
 from xnas.report.progress import Progress
-from xnas.structure.allocation import Allocation
-from xnas.structure.budget import Budget
-from xnas.structure.calibration import calibrate
-from xnas.structure.curves import score_moves
-from xnas.structure.describing import changed_layers, frozen_channels, size_of
-from xnas.structure.factoring import factoring
-from xnas.structure.fidelity import fidelity
-from xnas.structure.norms import match_batch_norms
-from xnas.structure.planning import Planner, factor_plan
-from xnas.structure.portions import Portions, apportion
-from xnas.structure.quadratic import Quadratic
-from xnas.structure.refit import Refit
+from xnas.structure.budget import Budget, bounds, latency_share
+from xnas.structure.costs import TIME, Cost
+from xnas.structure.fidelity import Comparison
 from xnas.structure.result import Result
+from xnas.structure.shrinker import Shrinker
+from xnas.structure.stopwatch import Stopwatch
 from xnas.structure.subject import Subject, isolated
 
+Budgets = list[Budget] | list[float] | list[str] | tuple[Budget, ...]
+_TOLERANCE = 1.05
 
+
+@overload
 def shrink(
     model: nn.Module,
     data: Any,
     *,
     macs: Budget | None = None,
     params: Budget | None = None,
+    latency: Budget | None = None,
+    **options: Any,
+) -> Result: ...
+
+
+@overload
+def shrink(model: nn.Module, data: Any, **options: Any) -> Any: ...
+
+
+def shrink(  # type: ignore[misc]
+    model: nn.Module,
+    data: Any,
+    *,
+    macs: Budget | Budgets | None = None,
+    params: Budget | Budgets | None = None,
+    latency: Budget | Budgets | None = None,
+    runtime: Literal["pytorch", "onnxruntime"] = "pytorch",
+    batch_size: int = 1,
     keep: Iterable[str] = (),
     factorize: bool = True,
     score: Literal["data", "weights"] = "data",
@@ -42,7 +58,8 @@ def shrink(
     max_samples: int | None = None,
     seed: int = 0,
     progress: bool = True,
-) -> Result:
+    distributed: bool = True,
+) -> Result | list[Result]:
     """Make a smaller copy of a trained model, without labels or training.
 
     Args:
@@ -51,17 +68,23 @@ def shrink(
             `(input, target)` pair or a dict of keyword arguments. Targets are ignored.
         macs: The most multiply-accumulates for one sample: a fraction of the original, or a string like "2G".
         params: The most parameters, in the same forms.
+        latency: The most time for one batch on this machine: a fraction, or a string like "30ms".
+        runtime: Where that time is measured, on the model's device.
+        batch_size: The size of that batch.
         keep: Names or shell patterns of modules that stay exactly as they are.
-        factorize: If false, only remove channels, so that every module keeps its class.
+        factorize: If false, only remove channels and heads, so that every module keeps its class.
         score: "weights" ranks channels by the paper's data-independent score and fits nothing, for when
             `data` is only an example of the input's shape. It loses far more accuracy.
         forward: `forward(model, batch)`, for batches of any other form.
         max_samples: The most samples to draw from `data`. The default is 1,024, fewer for large inputs.
         seed: Fixes every random choice.
         progress: Show progress on standard error.
+        distributed: Under `torchrun`, all processes must call this, and they share the work. Set it to false
+            to call it from one alone.
 
     Returns:
-        The new model, of the same class and in the same mode and precision, and a report.
+        The new model, of the same class and in the same mode and precision, and a report. For a list of budgets,
+        a list of these from one calibration, and each report's `front` is their agreement against their latency.
 
     Raises:
         BudgetError: The budget is out of reach. The message gives the smallest that is not.
@@ -69,73 +92,63 @@ def shrink(
     started = time.perf_counter()
     if score not in ("data", "weights"):
         raise DataError(f'score must be "data" or "weights", not {score!r}.')
-    bars = Progress(progress)
+    budgets, several = _each_budget(macs, params, latency)
+    team = Team.current(distributed)
+    bars = Progress(progress and team.leads)
     with isolated(seed):
-        subject = Subject(model, data, forward, keep, max_samples, seed)
-        planner = Planner(subject, macs, params, factorize)
-        planner.check_reach()
-        if score == "data":
-            portions = apportion(subject)
-            allocation, student = _from_data(subject, planner, portions, seed, bars)
-        else:
-            portions = Portions()
-            allocation, student = _from_weights(subject, planner, bars)
-        _check_runs(subject, student)
-        report = Report(
-            before=planner.before,
-            layers=changed_layers(subject.graph, subject.graph.stays(allocation.gone), allocation.factors),
-            frozen=frozen_channels(subject.graph),
-            samples=portions.samples,
-            after=size_of(subject, student),
-            fidelity=fidelity(subject, student, bars.track(portions.held_out, "Comparing")),
-        )
-        match_original(student, subject.original)
-    report.seconds = time.perf_counter() - started
-    return Result(student, report)
+        subject = Subject(model, data, forward, keep, max_samples, seed, team=team)
+        stopwatch = Stopwatch(subject, runtime, batch_size) if several or latency is not None else None
+        shrinker = Shrinker(subject, factorize, bars, score == "weights", stopwatch)
+        limits = [_bound(shrinker, *budget) for budget in budgets]
+        results = [_timed(shrinker, bound) for bound in limits]
+        comparison = Comparison(subject, shrinker.data.held_out, bars)
+        for result in results:
+            comparison.fill(result.report, result.model)
+            match_original(result.model, subject.original)
+    front = [Point(results[0].report.before, 100.0, "original")]
+    for report in (result.report for result in results):
+        if report.after and report.fidelity:
+            fidelity = report.fidelity
+            agreement = 100 * (1 - fidelity.relative_error) if fidelity.agreement is None else fidelity.agreement
+            front.append(Point(report.after, agreement, "shrunk"))
+            report.metric = "agreement" if fidelity.agreement is not None else "100 − output error"
+        report.front, report.seconds = front, time.perf_counter() - started
+    return results if several else results[0]
 
 
-def _from_data(
-    subject: Subject, planner: Planner, data: Portions, seed: int, bars: Progress
-) -> tuple[Allocation, nn.Module]:
-    statistics = calibrate(subject, data.calibration, seed, bars)
-    curves = score_moves(subject, statistics, planner.factorize, bars)
-    curves.trials.correct_curves(subject, data.trials, seed, bars)
-    allocation = planner.plan(curves)
-    stays = subject.graph.stays(allocation.gone)
-    student = subject.graph.resize(clone(subject.dense), stays)
-    if allocation.factors or not stays.all():
-        pairs = Refit(subject, student, stays, statistics, data.fit, seed).run(allocation.factors, bars)
-        _put_in_factors(subject, student, allocation, pairs)
-        match_batch_norms(subject, student, data.fit)
-    return allocation, student
+def _each_budget(*given: Any) -> tuple[list[tuple[Any, ...]], bool]:
+    lengths = {len(each) for each in given if isinstance(each, list | tuple)}
+    if all(each is None for each in given) or 0 in lengths:
+        raise BudgetError("Give a budget, such as macs=0.5, params=0.5 or latency=0.5.")
+    if len(lengths) > 1:
+        raise BudgetError("Lists of budgets go together entry by entry, so they must have one length.")
+    columns = (each if isinstance(each, list | tuple) else [each] * max(lengths, default=1) for each in given)
+    return list(zip(*columns, strict=True)), bool(lengths)
 
 
-def _from_weights(subject: Subject, planner: Planner, bars: Progress) -> tuple[Allocation, nn.Module]:
-    allocation = planner.plan(score_moves(subject, None, planner.factorize, bars))
-    student = subject.graph.resize(clone(subject.dense), subject.graph.stays(allocation.gone))
-    _put_in_factors(subject, student, allocation, {})
-    return allocation, student
+def _bound(shrinker: Shrinker, macs: Budget | None, params: Budget | None, latency: Budget | None) -> Cost:
+    planner = shrinker.planner
+    bound = bounds(macs, params, planner.before)
+    planner.check_reach(bound)
+    if planner.stopwatch and latency is not None:
+        bound[TIME] = latency_share(latency, planner.stopwatch.quiet_ms) * planner.stopwatch.dense_ms
+    return bound
 
 
-def _put_in_factors(
-    subject: Subject, student: nn.Module, allocation: Allocation, pairs: dict[str, tuple[Tensor, Tensor]]
-) -> None:
-    """Layers that no data reached are factorised from their weights alone."""
-    weights = named_tensors(student)
-    for weight in allocation.factors.keys() - pairs.keys():
-        kind, rank = allocation.factors[weight]
-        loss = Quadratic.blind(subject.graph.layers[weight].geometry, weights[weight])
-        pairs[weight] = factoring(loss, kind).factors(rank)
-    factor_plan(subject, allocation).apply(student)
-    for weight, pair in pairs.items():
-        module: Any = student.get_submodule(subject.graph.layers[weight].name)
-        module.first.weight.copy_(pair[0])
-        module.second.weight.copy_(pair[1])
-
-
-def _check_runs(subject: Subject, model: nn.Module) -> None:
-    """Run the finished model as its user will, with nothing recording."""
-    batch = subject.inputs(subject.batches[0])
-    outputs = leaves(subject.forward(clone(model, share=True), substitute(batch, Tensor, Tensor.clone)))
-    if any(output.isnan().any() for output in outputs):
-        raise ModelError("The shrunk model gives NaN. Try a larger budget or more data.")
+def _timed(shrinker: Shrinker, bound: Cost) -> Result:
+    """The finished model is timed too, and made again if it is slower than its sketch was."""
+    stopwatch, aim = shrinker.planner.stopwatch, bound.copy()
+    while True:
+        allocation = shrinker.allocation(aim)
+        result = shrinker.shrunk(allocation)
+        if stopwatch is None or result.report.after is None:
+            return result
+        measured = stopwatch.ms(result.model) if allocation.changes else stopwatch.dense_ms
+        if measured > _TOLERANCE * bound[TIME]:
+            # Noise only ever adds time, so one slow reading is not yet a miss.
+            measured = min(measured, stopwatch.ms(result.model))
+        if measured <= _TOLERANCE * bound[TIME]:
+            result.report.before.latency_ms[stopwatch.label] = stopwatch.dense_ms
+            result.report.after.latency_ms[stopwatch.label] = measured
+            return result
+        aim[TIME] *= bound[TIME] / measured

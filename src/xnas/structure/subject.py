@@ -21,7 +21,8 @@ from xnas.graph.replay import Player, macs_by_op
 from xnas.graph.tape import Forward, record
 from xnas.graph.tracing import Example
 from xnas.io.batches import Batch, call, joined
-from xnas.io.samples import draw
+from xnas.io.samples import draw, seed_for
+from xnas.io.team import Team
 from xnas.structure.sinks import Sink, find_sinks
 
 # A model that branches on its data is watched on this many batches, and traced on this many paths.
@@ -48,8 +49,9 @@ class Subject:
         limit: int | None,
         seed: int,
         plenty: int = 1,
+        team: Team | None = None,
     ) -> None:
-        self.original = _checked(model)
+        self.original, self.seed, self.team = checked(model), seed, team or Team()
         self.dense = clone(self.original, share=True)
         weight = next(parameter for parameter in self.dense.parameters() if parameter.is_floating_point())
         self.device = weight.device
@@ -58,8 +60,8 @@ class Subject:
         hiding = [name for name, module in self.dense.named_modules() if name and hides_weights(module)]
         self.plain = Plan(plain=[name for name in hiding if name not in self.keep])
         self.dense = self.plain.apply(clone(self.dense, share=True, dtype=self.dtype).eval())
-        self.forward = forward or call
-        self.batches = draw(data, seed, self.device, limit=limit, plenty=plenty, opaque=forward is not None)
+        self.own_forward, self.forward = forward, forward or call
+        self.batches = draw(data, seed, self.device, self.team, limit=limit, plenty=plenty, opaque=forward is not None)
         self.examples = self._examples()
         self.graph = channel_graph(self.dense, self.examples, self.keep)
         self.prover = Prover(self.dense, self.forward, self.examples, self.graph)
@@ -67,6 +69,10 @@ class Subject:
 
     def inputs(self, batch: Batch) -> Any:
         return batch.to(self.device, self.dtype)
+
+    def generator(self, *purpose: object) -> torch.Generator:
+        """Each batch draws its own random numbers, so it does not matter which process takes it."""
+        return torch.Generator(self.device).manual_seed(seed_for(self.seed, *purpose))
 
     def player(self, model: nn.Module) -> Player:
         """Replays a copy that follows changes to the model's weights, but takes no gradients for them."""
@@ -118,7 +124,7 @@ class Subject:
         return list(paths.values())
 
 
-def _checked(model: nn.Module) -> nn.Module:
+def checked(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ModelError(f"Expected an ordinary torch.nn.Module, but got a {type(model).__name__}.")
     weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]

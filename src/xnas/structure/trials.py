@@ -17,13 +17,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xnas.graph.channels import Group, Layer
+from xnas.graph.channels import Group, Layer, Narrowing
 from xnas.graph.factorized import Kind, product
+from xnas.graph.turning import Turn
 from xnas.io.batches import Batch
 from xnas.report.progress import Progress
 from xnas.structure.calibration import parts, patches
+from xnas.structure.costs import even_rank
 from xnas.structure.factoring import factoring
 from xnas.structure.gradients import Call, show_gradients
+from xnas.structure.narrowing import Bases
 from xnas.structure.quadratic import Quadratic, split_weight
 from xnas.structure.removal import Removal, feature_units
 from xnas.structure.subject import Subject
@@ -45,10 +48,7 @@ class Trials:
         """Returns the curve: the loss at every rank from zero up."""
         solver, geometry = factoring(loss, kind), layer.geometry
         curve = functional.pad(solver.energies.flip(0).cumsum(0).flip(0), (0, 1))
-        inputs, outputs = len(layer.inputs), len(layer.outputs)
-        first_taps, second_taps = geometry.kernel if kind == "spatial" else (geometry.taps, 1)
-        even = inputs * outputs * geometry.taps / (inputs * first_taps + outputs * second_taps)
-        for rank in sorted({max(1, round(share * even)) for share in _SHARES}):
+        for rank in sorted({max(1, round(share * even_rank(layer, kind))) for share in _SHARES}):
             limited, _ = split_weight(geometry, product(*solver.factors(rank), kind, geometry.transposed))
             self._add(curve, rank, {layer: [new - old for new, old in zip(limited, loss.weights, strict=True)]})
         return curve
@@ -62,16 +62,25 @@ class Trials:
                 {layer: _without(units, layer, loss) for layer, loss in consumers.items()},
             )
 
+    def add_narrowing(self, narrowing: Narrowing, bases: Bases, removal: Removal, weights: dict[str, Tensor]) -> None:
+        for width in sorted({round(share * len(narrowing.units)) for share in _SHARES}, reverse=True):
+            (turn := Turn()).project(narrowing, bases.queries, bases.values, width)
+            changes = {
+                layer: [turn.matrix(layer, weights[layer.weight]) - weights[layer.weight].flatten(1).T]
+                for layer in turn.outputs | turn.inputs
+            }
+            self._add(removal.losses, len(narrowing.units) - width, changes)
+
     def _add(self, curve: Tensor, at: int, changes: dict[Layer, list[Tensor]]) -> None:
         for layer, change in changes.items():
             self._changes[layer.weight][len(self._points)] = change
         self._points.append((curve, at))
 
-    def correct_curves(self, subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress) -> None:
+    def correct_curves(self, subject: Subject, batches: Sequence[Batch], progress: Progress) -> None:
         """Measure all the trials in one pass, and change their curves in place."""
         if not self._points:
             return
-        effects = self._measure(subject, batches, seed, progress)
+        effects = self._measure(subject, batches, progress)
         predicted = torch.stack([curve[at] for curve, at in self._points])
         # A few samples have huge gradients. The mean size is far steadier than the mean square, and one constant
         # apart from it, which the median below takes out.
@@ -89,7 +98,7 @@ class Trials:
             curve *= torch.tensor(np.interp(np.arange(len(curve)), *np.transpose(points))).exp()
             curve.copy_((curve.cummin(0) if falling else curve.cummax(0)).values)
 
-    def _measure(self, subject: Subject, batches: Sequence[Batch], seed: int, progress: Progress) -> Tensor:
+    def _measure(self, subject: Subject, batches: Sequence[Batch], progress: Progress) -> Tensor:
         """Σ gradient·error, for each sample and trial."""
         numbers = {weight: list(changes) for weight, changes in self._changes.items()}
         stacked = {
@@ -114,15 +123,12 @@ class Trials:
                 x = x.reshape(geometry.groups, *by_sample, x.shape[-1]).transpose(0, 1)
                 effects[:, numbers[call.weight]] += (x.mT @ gradient).flatten(1) @ changes.flatten(1).T
 
-        player, generator = (
-            subject.player(subject.dense),
-            torch.Generator(subject.device).manual_seed(seed + 1),
-        )
-        effects = []
-        for batch in progress.track(batches, "Trying moves"):
+        player, effects = subject.player(subject.dense), []
+        for number, batch in progress.track(subject.team.share(batches), "Trying moves"):
             effects.append(torch.zeros(batch.size, len(self._points), dtype=subject.dtype, device=subject.device))
+            generator = subject.generator("trials", number)
             show_gradients(player, subject.inputs(batch), batch.size, stacked, partial(observe, effects[-1]), generator)
-        return torch.cat(effects)
+        return torch.cat([each for share in subject.team.gather(effects, subject.device) for each in share])
 
 
 def _without(units: Tensor, layer: Layer, loss: Quadratic) -> list[Tensor]:

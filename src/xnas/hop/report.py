@@ -1,0 +1,34 @@
+"""A fitted classifier as a report."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from xnas.hop.classifier import PixelHopClassifier
+from xnas.report.data import Disagreement, Report, Size
+from xnas.report.thumbnails import thumbnail
+
+_SAMPLES, _SHOWN = 2000, 8
+
+
+def report(classifier: PixelHopClassifier, images: np.ndarray, labels: np.ndarray) -> Report:
+    """Its size, and the images on which it is surest of a wrong class."""
+    rows = np.arange(0, len(labels), -(-len(labels) // _SAMPLES))
+    probabilities, names = classifier.predict_proba(images[rows]), classifier.classes_.astype(str)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        classifier.module_(classifier.module_input(images[:1]))
+    found = Report(Size(counter.get_total_flops() // 2, classifier.n_parameters_), [], samples=len(rows))
+    for at in np.argsort(-probabilities.max(1)):
+        label, answer, sureness = (
+            str(labels[rows[at]]),
+            names[probabilities[at].argmax()],
+            float(probabilities[at].max()),
+        )
+        if answer != label and len(found.disagreements) < _SHOWN:
+            picture = thumbnail(classifier.module_input(images[rows[at]][None])[0])
+            found.disagreements.append(
+                Disagreement(sureness, f"label: {label}", f"model: {answer}, {sureness:.0%}", picture)
+            )
+    return found

@@ -1,0 +1,1 @@
+"""X-learning: back-propagation interleaved with structural steps."""

@@ -1,0 +1,245 @@
+"""`xnas.learn`, and its structural step alone for other training loops."""
+
+from __future__ import annotations
+
+import math
+import random
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import nn
+
+from xnas.errors import DataError
+from xnas.graph.cloning import clone, match_original
+from xnas.graph.tape import Forward, named_tensors
+from xnas.io.files import PathLike, check_writable
+from xnas.io.samples import fingerprint
+from xnas.io.team import Team
+from xnas.learning.chex import Chex
+from xnas.learning.feed import IndexedFeed, StreamFeed, feed, reseed
+from xnas.learning.following import follow
+from xnas.learning.layout import in_usual_layout
+from xnas.learning.logs import Logs
+from xnas.learning.muon import Muon
+from xnas.learning.run import History, Run
+from xnas.learning.schedule import VALIDATION_SAMPLES, Workload, events
+from xnas.learning.search import Search
+from xnas.learning.snapshots import revived
+from xnas.learning.summary import front, summary
+from xnas.learning.task import Task
+from xnas.learning.trainer import MakeOptimizer, Trainer
+from xnas.report.progress import Progress
+from xnas.structure.budget import EITHER, Budget, as_cost, bounds
+from xnas.structure.costs import Cost
+from xnas.structure.describing import original_size
+from xnas.structure.objective import Loss
+from xnas.structure.planning import Planner
+from xnas.structure.result import Result
+from xnas.structure.subject import Subject, isolated
+
+_COMPARED_SAMPLES, _USUAL_EPOCHS = 64, 10
+_CHEX_STEPS, _CHEX_SPAN = 10, (0.07, 0.7)
+
+
+def learn(
+    model: nn.Module,
+    train: Any,
+    val: Any,
+    *,
+    macs: Budget | None = None,
+    params: Budget | None = None,
+    epochs: float | None = None,
+    minutes: float | None = None,
+    strategy: Literal["search", "chex"] = "search",
+    steps: int | None = None,
+    loss: Loss | None = None,
+    metric: Loss | None = None,
+    pretrained: bool | None = None,
+    distill: bool = True,
+    lr: float | None = None,
+    optimizer: MakeOptimizer | None = None,
+    batch_size: int | None = None,
+    precision: Literal["float32", "bfloat16", "float16"] | None = None,
+    keep: Iterable[str] = (),
+    factorize: bool = True,
+    forward: Forward | None = None,
+    checkpoint: PathLike | None = None,
+    logs: PathLike | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    distributed: bool = True,
+) -> Result:
+    """Train a copy of a model while pruning, factorising and growing it, and return the best within the budget.
+
+    Args:
+        train: As the `data` of `shrink`, with targets. Without any, the model learns to imitate the original.
+        val: The same, for choosing between models.
+        macs: A multiple of the original, or a string like "2G". Above 1 the model grows.
+        params: The same for parameters. With neither budget, the model keeps its number of parameters.
+        epochs: The length of the run; 10 unless `minutes` is given.
+        minutes: A limit on the whole call, to which the schedule is fitted.
+        strategy: "search" chooses between candidates on `val`. "chex" prunes and regrows by the weights alone.
+        steps: How many structural steps to take. 0 only trains.
+        loss: `loss(output, targets)`, as for `grow`.
+        metric: The same, for a batch's mean score, where higher is better. The default is accuracy, or else −loss.
+        pretrained: Whether the model has been trained. The default is to find out from its loss.
+        distill: Also imitate the original, if it is trained and the budget is no larger.
+        lr: The default optimiser's peak rate: each matrix moves by this share of its size at each step.
+        optimizer: Makes another optimiser from a list of parameters. Its own rates are the peaks.
+        batch_size: Over all processes. The default is a DataLoader's own, or 64.
+        precision: Of the forward pass. The default is bfloat16 on GPUs that have it, and else float32.
+        checkpoint: A file that is written as the run goes, and resumed from if it exists.
+        logs: A folder for TensorBoard.
+
+    The other arguments are those of `shrink`.
+
+    Raises:
+        TrainingError: The loss became NaN. Its `model` is the last good one.
+    """
+    started = time.perf_counter()
+    _check_settings(strategy, steps, epochs=epochs, minutes=minutes, lr=lr, batch_size=batch_size)
+    team = Team.current(distributed)
+    if checkpoint is not None:
+        team.lead(partial(check_writable, checkpoint))
+    with undisturbed(seed):
+        training, validation = (feed(data, batch_size, seed, team, forward is not None) for data in (train, val))
+        subject = Subject(model, val, forward, keep, _COMPARED_SAMPLES, seed, team=team)
+        task, bound = Task(subject, loss, metric), _reachable(subject, macs, params, factorize and strategy != "chex")
+        size = original_size(subject)
+        shrinks, grows = (as_cost(size) > bound).any(), (1.1 * as_cost(size) <= bound).all()
+        if steps == 0 and shrinks:
+            raise DataError("With steps=0 the model keeps its size, which is over the budget. Allow a step.")
+        pretrained = team.lead(task.is_trained) if pretrained is None else pretrained
+        passes = epochs or (math.inf if minutes else _USUAL_EPOCHS)
+        length, seconds = passes * training.steps, 60 * (minutes or math.inf)
+        per_step = training.samples / training.steps / team.size
+        work = Workload(size.macs, len(subject.graph.layers), per_step, length, seconds, subject.device.type == "cpu")
+        if strategy == "chex":
+            method: Search | Chex = Chex(subject, bound)
+            timetable = events(_CHEX_STEPS if steps is None else steps, *_CHEX_SPAN)
+        else:
+            method = _search(task, train, validation, factorize, bool(steps or work.affordable()))
+            first = 0.0 if pretrained and (shrinks or grows) else 0.15 if grows else 0.3
+            timetable = events(max(1, work.affordable()) if steps is None else steps, first, first + 0.3)
+        rate = lr or work.rate(fresh=bool(grows or not pretrained))
+        trainer = Trainer(task, clone(subject.dense), optimizer or partial(Muon, lr=rate), precision)
+        settings = {
+            "model": fingerprint(named_tensors(subject.dense)),
+            "data size": (training.samples, validation.samples),
+            "batch size": training.steps,
+            "budget": bound.tolist(),
+            "length": (passes, seconds),
+            "strategy": (strategy, steps, factorize, sorted(subject.keep), distill, pretrained),
+            "optimiser": (
+                type(trainer.optimizer).__name__,
+                [float(each["lr"]) for each in trainer.optimizer.param_groups],
+            ),
+            "seed": seed,
+        }
+        history, path = History(bool(distill and pretrained and not grows)), checkpoint and Path(checkpoint)
+        with closing(Logs(Path(logs) if logs and team.leads else None)) as log:
+            run = Run(
+                trainer,
+                method,
+                training,
+                validation,
+                timetable,
+                bound,
+                length,
+                seconds,
+                history,
+                path or None,
+                settings,
+                log,
+                started,
+            )
+            with Progress(progress and team.leads).bar("Learning") as show:
+                run.finish(show)
+        return _result(run, by_params=macs is None)
+
+
+def restructure(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    train: Any,
+    val: Any,
+    *,
+    macs: Budget | None = None,
+    params: Budget | None = None,
+    loss: Loss | None = None,
+    metric: Loss | None = None,
+    keep: Iterable[str] = (),
+    factorize: bool = True,
+    forward: Forward | None = None,
+    seed: int = 0,
+    distributed: bool = True,
+) -> Result:
+    """One structural step of `learn`, for your own training loop. Go on with `result.model`.
+
+    `optimizer` is changed in place to hold the new model's parameters, with their state. Budgets are multiples of
+    `model` as it is now. The other arguments are those of `learn`.
+    """
+    started, team = time.perf_counter(), Team.current(distributed)
+    with undisturbed(seed):
+        validation = feed(val, None, seed, team, forward is not None)
+        subject = Subject(model, val, forward, keep, _COMPARED_SAMPLES, seed, team=team)
+        search = _search(Task(subject, loss, metric), train, validation, factorize, thorough=True)
+        winner, choice = search.step(clone(subject.dense), _reachable(subject, macs, params, factorize), seed)
+        report = summary(subject, in_usual_layout(winner.model))
+        match_original(winner.model, subject.original)
+        follow(optimizer, subject.original, winner.model, winner.lineage)
+    report.steps, report.seconds = [choice], time.perf_counter() - started
+    return Result(winner.model, report, winner.lineage)
+
+
+def _check_settings(strategy: str, steps: int | None, **positive: float | None) -> None:
+    if strategy not in ("search", "chex"):
+        raise DataError(f'strategy must be "search" or "chex", not {strategy!r}.')
+    if steps is not None and (not isinstance(steps, int) or not 0 <= steps <= 1000):
+        raise DataError(f"steps must be a whole number from 0 to 1,000, not {steps!r}.")
+    for name, value in positive.items():
+        if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise DataError(f"{name} must be a number above 0, not {value!r}.")
+
+
+@contextmanager
+def undisturbed(seed: int) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with isolated(seed):
+            reseed(seed)
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def _reachable(subject: Subject, macs: Budget | None, params: Budget | None, factorize: bool) -> Cost:
+    bound = bounds(macs, 1 if macs is None and params is None else params, original_size(subject), EITHER)
+    Planner(subject, factorize).check_reach(bound)
+    return bound
+
+
+def _search(task: Task, train: Any, validation: IndexedFeed | StreamFeed, factorize: bool, thorough: bool) -> Search:
+    steps = min(validation.steps, -(-VALIDATION_SAMPLES * validation.steps // validation.samples))
+    return Search(
+        task, train, factorize, lambda model: task.judge(model, islice(validation.from_step(0), steps)), thorough
+    )
+
+
+def _result(run: Run, by_params: bool) -> Result:
+    history = run.history
+    assert history.best is not None
+    report = summary(run.subject, revived(history.best, run.subject.dense))
+    report.front, report.steps = front(history.points, by_params), history.choices
+    report.metric, report.score, report.samples = run.task.metric_name, history.best_rank[0], run.train.samples
+    report.epochs = history.step / run.train.steps
+    report.seconds, report.structural_seconds = time.perf_counter() - run.started, history.structural_seconds
+    return Result(run.model(history.best), report)

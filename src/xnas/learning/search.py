@@ -1,0 +1,119 @@
+"""The structural step of the paper's Fig. 16: propose candidates, score them on validation data, keep the best."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from xnas.errors import BudgetError, ModelError
+from xnas.graph.channels import Sources
+from xnas.io.samples import usual_limit
+from xnas.learning.snapshots import revived, snapshot
+from xnas.learning.task import Task, Verdict
+from xnas.report.progress import Progress
+from xnas.structure.allocation import Allocation
+from xnas.structure.budget import as_cost
+from xnas.structure.costs import Cost
+from xnas.structure.describing import size_of
+from xnas.structure.growing import Grower, Relay
+from xnas.structure.inspection import DELETERIOUS, deleterious
+from xnas.structure.result import Result
+from xnas.structure.shrinker import Shrinker
+from xnas.structure.subject import Subject
+
+_EXCHANGED = 0.1
+_QUIET = Progress(shown=False)
+
+
+@dataclass
+class Candidate:
+    name: str
+    model: nn.Module
+    lineage: list[Sources]
+
+
+@dataclass
+class Search:
+    task: Task
+    data: Any
+    factorize: bool
+    judge: Callable[[nn.Module], Verdict]
+    thorough: bool = True
+    """If false, only the first candidate is made."""
+
+    def step(self, model: nn.Module, bound: Cost, seed: int) -> tuple[Candidate, str]:
+        """The winner, which is within the bound, and a sentence on the choice."""
+        too_large = (as_cost(size_of(self.task.subject, model)) > bound).any()
+        candidates = (self._smaller if too_large else self._no_smaller)(model, bound, seed)
+        if not self.thorough:
+            return (only := next(candidates)), only.name
+        best, scores = None, []
+        for candidate in candidates:
+            verdict = self.judge(candidate.model)
+            scores.append(f"{candidate.name} {verdict.score:.4g}")
+            best = (verdict, candidate) if best is None or verdict.rank > best[0].rank else best
+        assert best is not None
+        return best[1], f"{best[1].name} ({self.task.metric_name}: {'; '.join(scores)})"
+
+    def _smaller(self, model: nn.Module, bound: Cost, seed: int) -> Iterator[Candidate]:
+        shrinker = Shrinker(self._subject(model, seed), self.factorize, _QUIET)
+        first = shrinker.allocation(bound)
+        yield _candidate("pruned and factorised" if first.factors else "pruned", shrinker.shrunk(first))
+        with suppress(BudgetError):
+            if first.factors:
+                yield _candidate("pruned", shrinker.shrunk(shrinker.allocation(bound, channels_only=True)))
+        with suppress(BudgetError):
+            deeper = shrinker.shrunk(shrinker.allocation((1 - _EXCHANGED) * bound))
+            yield from self._grown(_candidate("shrunk further and ", deeper), bound, seed, [None])
+
+    def _no_smaller(self, model: nn.Module, bound: Cost, seed: int) -> Iterator[Candidate]:
+        cost = as_cost(size_of(self.task.subject, model))
+        if has_room := ((1 + _EXCHANGED) * cost <= bound).all():
+            grown = self._grown(Candidate("", model, []), bound, seed, [None, "next"])
+            if has_room := (first := next(grown, None)) is not None:
+                yield first
+                yield from grown
+        if not has_room:
+            yield Candidate("unchanged", model, [])
+        shrinker = Shrinker(self._subject(model, seed), False, _QUIET)
+        useless = Allocation(deleterious(shrinker.curves, DELETERIOUS), {}, cost, [])
+        if useless.changes and shrinker.subject.prover.prove(useless.gone):
+            yield from self._grown(
+                _candidate("rid of deleterious units and ", shrinker.shrunk(useless)), bound, seed, [None]
+            )
+        if not has_room:
+            with suppress(BudgetError):
+                pruned = shrinker.shrunk(
+                    shrinker.allocation(np.where(np.isfinite(bound), (1 - _EXCHANGED) * cost, np.inf))
+                )
+                yield from self._grown(_candidate("pruned and ", pruned), bound, seed, [None])
+
+    def _grown(self, start: Candidate, bound: Cost, seed: int, relays: list[Relay]) -> Iterator[Candidate]:
+        subject, objective = self._subject(start.model, seed), self.task.objective
+        grower = Grower(subject, objective.loss if objective.supervised else None, _QUIET)
+
+        def grow(relay: Relay) -> tuple[dict[str, Any], list[Sources]]:
+            result = grower.grown(bound, relay)
+            return snapshot(result.model), result.lineage
+
+        for relay in relays:
+            with suppress(BudgetError, ModelError):
+                taken, lineage = subject.team.lead(partial(grow, relay))
+                name = start.name + ("grown" if relay is None else "grown by relay")
+                yield Candidate(name, revived(taken, subject.dense), start.lineage + lineage)
+
+    def _subject(self, model: nn.Module, seed: int) -> Subject:
+        """Training follows, so half the samples that `shrink` draws will do."""
+        usual = self.task.subject
+        limit = usual_limit(usual.batches[0]) // 2
+        return Subject(model, self.data, usual.own_forward, usual.keep, limit, seed, team=usual.team)
+
+
+def _candidate(name: str, result: Result) -> Candidate:
+    return Candidate(name, result.model, result.lineage)

@@ -1,0 +1,61 @@
+"""Models as plain data, and checkpoints that hold them."""
+
+from __future__ import annotations
+
+import pickle
+from dataclasses import asdict
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from xnas.errors import DataError
+from xnas.graph.cloning import clone
+from xnas.graph.plan import Plan, plans_of
+from xnas.graph.tape import named_tensors
+from xnas.io.files import write_atomically
+from xnas.io.saving import assign
+
+Snapshot = dict[str, Any]
+CHECKPOINT_VERSION = 1
+
+
+def snapshot(model: nn.Module) -> Snapshot:
+    tensors = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in named_tensors(model).items()
+    }
+    return {"plans": [asdict(plan) for plan in plans_of(model)], "tensors": tensors}
+
+
+def revived(taken: Snapshot, ancestor: nn.Module) -> nn.Module:
+    """`ancestor` is a model from which the snapshot's came."""
+    model = clone(ancestor, share=True)
+    for plan in taken["plans"][len(plans_of(ancestor)) :]:
+        Plan(**plan).apply(model)
+    assign(model, taken["tensors"], "The checkpoint is from another model")
+    return model
+
+
+def write_checkpoint(path: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
+    torch.save({"version": CHECKPOINT_VERSION, "settings": settings, "state": state}, content := BytesIO())
+    write_atomically(path, content.getvalue())
+
+
+def read_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
+    """None if there is none yet. A file of another run is never resumed, nor written over."""
+    if not path.exists():
+        return None
+    mend = "Delete it to start again, or name another checkpoint file."
+    try:
+        content = torch.load(path, "cpu", weights_only=True)
+        version, theirs = content.get("version"), content.get("settings", {})
+    except (pickle.UnpicklingError, OSError, RuntimeError, EOFError, AttributeError, LookupError, ValueError) as error:
+        raise DataError(f"{path} is not a checkpoint of xnas, or is damaged. {mend}") from error
+    if version != CHECKPOINT_VERSION:
+        raise DataError(f"{path} is not a checkpoint of this version of xnas. {mend}")
+    if different := [name for name, value in settings.items() if theirs.get(name) != value]:
+        raise DataError(f"{path} is the checkpoint of a run with another {', '.join(different)}. {mend}")
+    return content["state"]

@@ -1,0 +1,115 @@
+"""`xnas.restore.train`: each task as a call of `xnas.learn`."""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.data import default_collate
+
+from xnas.errors import BudgetError, DataError
+from xnas.io.card import Card, Preprocessing, set_card
+from xnas.io.devices import device_named
+from xnas.io.files import PathLike
+from xnas.learning.api import learn, undisturbed
+from xnas.report.progress import Progress
+from xnas.restore.pairs import find_pairs
+from xnas.restore.patches import MOST_IMAGES, Patches
+from xnas.restore.restorer import Restorer
+from xnas.structure.budget import SHRINKING, upper_bound
+from xnas.structure.result import Result
+
+_BATCH, _VALIDATION_PATCHES, _HELD_OUT = 16, 96, 0.05
+_MOST_PARAMS = 20_000_000
+_OVERSIZE = 1.6
+# What a unit of the stand-in's rate is worth, in squared errors over the squared step.
+_RATE_WORTH = 0.1
+
+
+def train(
+    task: str,
+    data: PathLike,
+    *,
+    minutes: float | None = None,
+    params: int | str = "92K",
+    start: Literal["direct", "large"] | None = None,
+    network: str = "srresnet",
+    scale: int = 4,
+    sigma: float = 25,
+    ratio: float = 20,
+    device: str | torch.device = "cpu",
+    **options: Any,
+) -> Result:
+    """Train a `Restorer` on a folder of images.
+
+    Args:
+        task: "sr", "denoise", "lowlight" or "jpeg". For "lowlight", `data` holds the folders `low` and `high`.
+        minutes: The length of the whole call. Without it, give `epochs`, of 4,096 patches each.
+        params: The most parameters.
+        start: "direct" trains a network of that size. "large" trains a larger one, prunes it and trains on.
+            The default is "large" for "jpeg", and else "direct".
+        network: "srresnet", or for "sr" also "lapsrn".
+        scale: For "sr": 2, 3 or 4.
+        sigma: For "denoise": the deviation of the noise, in grey levels of 255.
+        ratio: For "jpeg": the raw image's size over the file's.
+        options: Passed to `xnas.learn`.
+    """
+    started, start = time.perf_counter(), start or ("large" if task == "jpeg" else "direct")
+    if start not in ("direct", "large"):
+        raise DataError(f'start must be "direct" or "large", not {start!r}.')
+    if (budget := upper_bound("params", str(params), 0, SHRINKING)) > _MOST_PARAMS:
+        raise BudgetError(f"params={params!r} is above the limit of {_MOST_PARAMS:,} for restoration networks.")
+    build = partial(Restorer, task, network=network, scale=scale, sigma=sigma, ratio=ratio)
+    with undisturbed(options.get("seed", 0)):
+        model = _largest(build, budget * (_OVERSIZE if start == "large" else 1)).to(device_named(device))
+        set_card(model, Card(Preprocessing((3, 64, 64))))
+        files = find_pairs(Path(data), task)
+        files = random.sample(files, min(len(files), MOST_IMAGES))
+        held_out, side = max(1, round(_HELD_OUT * len(files))), 24 if task == "sr" else 48
+        training = Patches(files[held_out:] or files, model, side, Progress(options.get("progress", True)))
+        checking = Patches(files[:held_out], model, 3 * side // 2, Progress(shown=False))
+        val = [default_collate([checking[0] for _ in range(_BATCH)]) for _ in range(_VALIDATION_PATCHES // _BATCH)]
+    if minutes is not None and minutes > 0:
+        minutes = max(minutes - (time.perf_counter() - started) / 60, minutes / 2)
+    settings: dict[str, Any] = {
+        "loss": {"jpeg": _rate_and_distortion, "denoise": functional.mse_loss}.get(task, functional.l1_loss),
+        "metric": None if task == "jpeg" else psnr,
+        "steps": None if start == "large" else 0,
+        "batch_size": _BATCH,
+        "factorize": False,
+    }
+    return learn(model, training, val, params=str(budget), minutes=minutes, pretrained=False, **settings | options)
+
+
+def psnr(output: Tensor, targets: Tensor) -> Tensor:
+    return -10 * (functional.mse_loss(output.clamp(0, 1), targets) + 1e-10).log10()
+
+
+def _rate_and_distortion(output: list[Tensor], targets: Tensor) -> Tensor:
+    restored, rate, step = output
+    return ((restored - targets).square().mean((1, 2, 3)) / step.square() + _RATE_WORTH * rate).mean()
+
+
+def _largest(build: Callable[[int, int], Restorer], budget: float) -> Restorer:
+    """Of networks about eight times as wide as they are deep, the one that uses most of the budget."""
+
+    def size(shape: tuple[int, int]) -> int:
+        with torch.device("meta"):
+            return sum(weight.numel() for weight in build(*shape).parameters())
+
+    best = (0, (4, 1))
+    for width in (4, 6, 8, 12, *range(16, 257, 8)):
+        shapes = [(width, blocks) for blocks in range(max(1, width // 10), width // 6 + 2)]
+        if not (fitting := [(count, shape) for shape in shapes if (count := size(shape)) <= budget]):
+            break
+        best = max(best, *fitting)
+    if not best[0]:
+        raise BudgetError(f"The smallest network has {size(best[1]):,} parameters. Allow at least that.", size(best[1]))
+    return build(*best[1])
