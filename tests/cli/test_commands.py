@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from sklearn.datasets import load_sample_images
 
 from xnas.cli import main
 
@@ -107,3 +108,43 @@ def test_the_demo(xnas):
 def test_help_does_not_import_pytorch():
     code = "import sys, xnas.cli; xnas.cli.app(['--help'], standalone_mode=False); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
+
+def test_several_budgets_and_reports(xnas, tmp_path):
+    results = xnas(f"shrink {OWN} --data images --macs 0.7,0.4 -o small.st --report shrunk.html --json")["results"]
+    assert [each["output"] for each in results] == ["small-0.7.st", "small-0.4.st"]
+    assert results[0]["after"]["macs"] > results[1]["after"]["macs"]
+    xnas(f"inspect {OWN} --data images --report inspected.html")
+    xnas("hop images --max-params 2000 --report hop.html")
+    for name, part in (("shrunk", "Cost against accuracy"), ("inspected", "DI by layer"), ("hop", "energy tree")):
+        assert part in (tmp_path / f"{name}.html").read_text()
+
+
+def test_learn(xnas, tmp_path):
+    command = f"learn {OWN} --data images --classes classes.txt --macs 0.5 --epochs 2 -o small.st"
+    report = xnas(f"{command} --val images --report learnt.html --json")
+    assert report["after"]["macs"] <= report["before"]["macs"] / 2
+    assert xnas("evaluate small.st --model net.py:build --data images --json")["top1"] == report["score"] == 100
+    assert "Structural steps" in (tmp_path / "learnt.html").read_text()
+    assert "NaN" in xnas(f"{command} --epochs 12 --lr 1e30", fails=True)
+    assert {path.name for path in tmp_path.glob("*small*")} == {"small.st", "small-last-good.st"}
+
+
+def test_restoration_from_training_to_photographs(xnas, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for index, photo in enumerate(load_sample_images().images):
+        Image.fromarray(photo[:90, 200:300]).save(f"photos/{index}.jpg")
+    xnas("restore train sr --scale 2 --data photos --minutes 0.02 --params 2K -o sr.st --report sr.html")
+    quality = xnas("evaluate sr.st --data photos --json")
+    assert quality["psnr"] > quality["baselines"]["bicubic"]["psnr"] - 1
+    assert (tmp_path / "sr-comparison.png").exists()
+    assert Image.open(xnas("restore apply sr.st photos/0.jpg -o large --json")["outputs"][0]).size == (200, 180)
+    assert xnas("shrink sr.st --data photos --params 0.7 -o less.st --json")["fidelity"]["psnr"] > 25
+    assert "would replace" in xnas("restore apply less.st large -o large", fails=True)
+
+
+def test_the_users_own_restoration_network_is_scored_by_the_same_convention(xnas, tmp_path):
+    (tmp_path / "up.py").write_text("import torch\nbuild = lambda: torch.nn.Upsample(scale_factor=4, mode='nearest')")
+    Image.fromarray(load_sample_images().images[1]).save("photo.png")
+    quality = xnas("evaluate up.py:build --data photo.png --json")
+    assert 0.5 < quality["baselines"]["bicubic"]["psnr"] - quality["psnr"] < 4

@@ -54,7 +54,7 @@ def test_class_folders_of_mixed_sizes_from_fit_to_pictures(tmp_path):
     ("command", "message"),
     [
         ("hop missing", "no file or folder"),
-        ("hop digits.npz -o digits.npz", "data itself"),
+        ("hop digits.npz -o digits.npz", "also an input"),
         ("hop digits.npz -o missing/hop.safetensors", "Cannot write"),
         ("hop digits.npz --size 16", "keep their size"),
         ("hop digits.npz --max-params 5", "at least 29"),

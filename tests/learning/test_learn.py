@@ -2,7 +2,7 @@ import math
 import random
 import sys
 import time
-from itertools import count
+from itertools import count, pairwise
 
 import pytest
 import torch
@@ -37,7 +37,7 @@ def test_a_large_model_comes_down_and_keeps_its_accuracy(dense, data, tmp_path):
     original, *front = result.report.front
     assert original.score == pytest.approx(accuracy(dense, data[1]))
     assert front[-1].score == result.report.score
-    assert all(a.size.macs > b.size.macs and a.score > b.score for a, b in zip(front, front[1:], strict=False))
+    assert all(a.size.macs > b.size.macs and a.score > b.score for a, b in pairwise(front))
     xnas.save(result.model, tmp_path / "small.safetensors")
     assert accuracy(xnas.load(tmp_path / "small.safetensors", cnn()), data[1]) == accuracy(result.model, data[1])
     logged = EventAccumulator(str(tmp_path / "logs")).Reload()

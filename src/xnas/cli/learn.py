@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -56,6 +57,7 @@ def learn(
     from xnas.io.images import find_images
 
     images = find_images(data)
+    torch.manual_seed(seed)
     opened = source.open(images)
     training, checking = images, find_images(val) if val else []
     # One list of classes serves both folders, even if each lacks some.
@@ -74,7 +76,11 @@ def learn(
         opened.dataset(paths, [known[path] for path in paths] if labels else None) for paths in (training, checking)
     ]
     sets[0].augment(flip)
-    workers = 0 if opened.device.type == "cpu" else min(_MOST_WORKERS, torch.get_num_threads())
+    workers = (
+        0
+        if opened.device.type == "cpu"
+        else min(_MOST_WORKERS, (os.cpu_count() or 1) // max(1, torch.cuda.device_count()))
+    )
     loaders = [DataLoader(each, batch_size, num_workers=workers) for each in sets]
     settings: dict[str, Any] = {"macs": options.budget(macs, 100), "params": options.budget(params, 100)}
     settings |= {"epochs": epochs, "minutes": minutes, "strategy": strategy, "steps": steps, "distill": distill}

@@ -36,8 +36,8 @@ class Opened:
         card = card_of(self.model)
         floats = (tensor.dtype for tensor in named_tensors(self.model).values() if tensor.is_floating_point())
         self.dtype = next(floats, torch.float32)
-        self.restores = card.classes is None and self._gives_images()
         own = card.preprocessing
+        self.restores = (own is None or own.std == (1,)) and card.classes is None and self._gives_images()
         if own is None and self.restores:
             own = Preprocessing((first_channels(self.model) or 3, _PATCH_SIDE, _PATCH_SIDE))
             warn(f"The model gives images, so it gets {_PATCH_SIDE}-pixel crops with values from 0 to 1.")

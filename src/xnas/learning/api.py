@@ -131,7 +131,9 @@ def learn(
         rate = lr or work.rate(fresh=bool(grows or not pretrained))
         trainer = Trainer(task, clone(subject.dense), optimizer or partial(Muon, lr=rate), precision)
         settings = {
-            "model": fingerprint(named_tensors(subject.dense)),
+            # An untrained model starts from other random weights each time, and those do not matter.
+            "model": fingerprint(named_tensors(subject.dense)) if pretrained else str((size.macs, size.params)),
+            "validation set": fingerprint([(batch.inputs, batch.targets) for batch in subject.batches]),
             "data size": (training.samples, validation.samples),
             "batch size": training.steps,
             "budget": bound.tolist(),

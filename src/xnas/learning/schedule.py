@@ -12,7 +12,7 @@ VALIDATION_SAMPLES = 1024
 """The most on which candidates are scored."""
 _VALIDATIONS, _MOST_STEPS = 8, 4
 _STRUCTURAL_SHARE = 0.12
-_HIGHEST_RATE, _FINE_TUNING = 0.12, 0.15
+_HIGHEST_RATE, _FINE_TUNING = 0.12, 2.5e-4
 # A rough model of a small CPU.
 _MACS_A_SECOND, _SECONDS_TO_TRACE_A_LAYER, _SECONDS_TO_STEP_A_LAYER = 3e10, 0.04, 4e-4
 _PASSES_FOR_A_CANDIDATE, _GPU_SPEED_UP = 7000, 100
@@ -72,5 +72,7 @@ class Workload:
         return min(_MOST_STEPS, int(_STRUCTURAL_SHARE * self.expected_steps * self._step_seconds / (4 * one)))
 
     def rate(self, fresh: bool) -> float:
-        """The default optimiser's. A longer run takes smaller steps."""
-        return min(_HIGHEST_RATE, self.expected_steps**-0.4) * (1 if fresh else _FINE_TUNING)
+        """The default optimiser's. From scratch, a longer run takes smaller steps. A trained model, though, can only
+        be shaken as hard as it has time to settle."""
+        from_scratch = min(_HIGHEST_RATE, self.expected_steps**-0.4)
+        return from_scratch if fresh else min(from_scratch / 2, _FINE_TUNING * self.expected_steps ** (1 / 3))

@@ -106,7 +106,8 @@ class Search:
             with suppress(BudgetError, ModelError):
                 taken, lineage = subject.team.lead(partial(grow, relay))
                 name = start.name + ("grown" if relay is None else "grown by relay")
-                yield Candidate(name, revived(taken, subject.dense), start.lineage + lineage)
+                if (as_cost(size_of(subject, model := revived(taken, subject.dense))) <= bound).all():
+                    yield Candidate(name, model, start.lineage + lineage)
 
     def _subject(self, model: nn.Module, seed: int) -> Subject:
         """Training follows, so half the samples that `shrink` draws will do."""

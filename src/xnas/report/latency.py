@@ -39,12 +39,12 @@ def milliseconds(
 
 def cores_are_free() -> bool:
     """Whether PyTorch's threads get their cores to themselves, in the better of two short tries."""
-    square = torch.ones(32 * torch.get_num_threads() + 512, 512)
+    values = torch.ones(torch.get_num_threads() << 18)
 
     def share() -> float:
         wall, spent = time.perf_counter(), time.process_time()
         while time.perf_counter() - wall < 0.1:
-            square @ square.T
+            values.cos_()
         return (time.process_time() - spent) / (time.perf_counter() - wall) / torch.get_num_threads()
 
     return share() > 0.85 or share() > 0.85

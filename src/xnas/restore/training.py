@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -51,7 +50,7 @@ def train(
 
     Args:
         task: "sr", "denoise", "lowlight" or "jpeg". For "lowlight", `data` holds the folders `low` and `high`.
-        minutes: The length of the whole call. Without it, give `epochs`, of 4,096 patches each.
+        minutes: The length of the training, after the images are read. Without it, give `epochs`, of 4,096 patches each.
         params: The most parameters.
         start: "direct" trains a network of that size. "large" trains a larger one, prunes it and trains on.
             The default is "large" for "jpeg", and else "direct".
@@ -61,7 +60,7 @@ def train(
         ratio: For "jpeg": the raw image's size over the file's.
         options: Passed to `xnas.learn`.
     """
-    started, start = time.perf_counter(), start or ("large" if task == "jpeg" else "direct")
+    start = start or ("large" if task == "jpeg" else "direct")
     if start not in ("direct", "large"):
         raise DataError(f'start must be "direct" or "large", not {start!r}.')
     if (budget := upper_bound("params", str(params), 0, SHRINKING)) > _MOST_PARAMS:
@@ -76,8 +75,6 @@ def train(
         training = Patches(files[held_out:] or files, model, side, Progress(options.get("progress", True)))
         checking = Patches(files[:held_out], model, 3 * side // 2, Progress(shown=False))
         val = [default_collate([checking[0] for _ in range(_BATCH)]) for _ in range(_VALIDATION_PATCHES // _BATCH)]
-    if minutes is not None and minutes > 0:
-        minutes = max(minutes - (time.perf_counter() - started) / 60, minutes / 2)
     settings: dict[str, Any] = {
         "loss": {"jpeg": _rate_and_distortion, "denoise": functional.mse_loss}.get(task, functional.l1_loss),
         "metric": None if task == "jpeg" else psnr,

@@ -18,7 +18,7 @@ from xnas.graph.grouping import channel_graph
 from xnas.graph.plan import Plan, hides_weights
 from xnas.graph.proof import Prover
 from xnas.graph.replay import Player, macs_by_op
-from xnas.graph.tape import Forward, record
+from xnas.graph.tape import Forward, named_tensors, record
 from xnas.graph.tracing import Example
 from xnas.io.batches import Batch, call, joined
 from xnas.io.samples import draw, seed_for
@@ -60,6 +60,10 @@ class Subject:
         hiding = [name for name, module in self.dense.named_modules() if name and hides_weights(module)]
         self.plain = Plan(plain=[name for name in hiding if name not in self.keep])
         self.dense = self.plain.apply(clone(self.dense, share=True, dtype=self.dtype).eval())
+        if self.team.size > 1:
+            tensors = named_tensors(self.dense)
+            for name, value in self.team.lead(lambda: tensors, self.device).items():
+                tensors[name].data = value.detach()
         self.own_forward, self.forward = forward, forward or call
         self.batches = draw(data, seed, self.device, self.team, limit=limit, plenty=plenty, opaque=forward is not None)
         self.examples = self._examples()
