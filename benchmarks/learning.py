@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 import xnas
 
-BATCH = 128
+BATCH = 64
 
 
 class Augmented(Dataset):

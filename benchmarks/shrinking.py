@@ -167,7 +167,7 @@ def publish(rows, out):
     (out / "table.md").write_text("\n".join(lines))
     print(*lines, sep="\n")
     cases = dict.fromkeys((row["model"], row["budget"]) for row in rows if row["method"] != "xnas")
-    figure = Figure((7.5, 1.9 * len(cases) + 0.3), layout="constrained")
+    figure = Figure((7.5, 1.9 * max(1, len(cases))), layout="constrained")
     for axes, (name, budget) in zip(figure.subplots(max(1, len(cases)), squeeze=False)[:, 0], cases, strict=False):
         own = [row for row in reversed(rows) if (row["model"], row["budget"]) == (name, budget)]
         colours = ["#2563a8" if row["method"] == "xnas" else "#8793a1" for row in own]

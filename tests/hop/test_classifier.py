@@ -152,7 +152,7 @@ def test_onnx_runtime_agrees_at_any_batch_size(stripes, tmp_path, method):
     images, labels = stripes(30, (18, 45, 3), 3)
     model = xnas.PixelHopClassifier(3000, method=method, threshold=1e-2).fit(images, labels)
     assert model.parents_[1] is not None
-    xnas.export(model, model.module_input(images[:1]), tmp_path / "hop.onnx")
+    xnas.export(model, images[:1] if method == "default" else model.module_input(images[:1]), tmp_path / "hop.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "hop.onnx")
     [scores] = session.run(None, {"input": model.module_input(images).numpy()})
     np.testing.assert_allclose(scores, model.decision_function(images), atol=1e-2)

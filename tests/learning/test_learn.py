@@ -98,8 +98,8 @@ def test_the_original_is_a_teacher_by_default(dense, data):
     """With labels that are all wrong, only a teacher can keep the model near the original."""
     wrong = (data[0][0], torch.randint(10, (640,)))
     later = count()
-    options = {"macs": 0.5, "epochs": 3, "pretrained": True, "metric": lambda *_: next(later)}
-    results = [learn(dense, wrong, wrong, **options, **extra) for extra in ({}, {"distill": False})]
+    options = {"macs": 0.5, "epochs": 3, "pretrained": True, "lr": 0.03, "metric": lambda *_: next(later)}
+    results = [learn(dense, wrong, data[1], **options, **extra) for extra in ({}, {"distill": False})]
     errors = [result.report.fidelity.relative_error for result in results]
     assert errors[0] < 0.7 * errors[1]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -61,11 +62,8 @@ def learn(
     opened = source.open(images)
     training, checking = images, find_images(val) if val else []
     # One list of classes serves both folders, even if each lacks some.
-    known = (
-        dict(zip([*images, *checking], opened.labels({data: images} | ({val: checking} if val else {})), strict=True))
-        if labels
-        else {}
-    )
+    folders = {data: images} | ({val: checking} if val else {})
+    known = dict(zip(chain(*folders.values()), opened.labels(folders), strict=True)) if labels else {}
     if val is None:
         order = [images[at] for at in torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))]
         count = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT * len(images))))

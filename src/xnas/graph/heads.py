@@ -61,7 +61,8 @@ def _attentions(tape: Tape) -> Iterator[_Attention]:
         mixing, out = _back(tape, reader.inputs[0], (_FUSED, *_PRODUCTS))
         if mixing is None or len(mixing.inputs) < 2:
             continue
-        operands, scale, scoring = mixing.inputs[:3], 1.0, []
+        operands, scale = mixing.inputs[:3], 1.0
+        scoring: Chain = []
         if mixing.name == _FUSED:
             scale = mixing.argument("scale") or tape.shapes[operands[0]][-1] ** -0.5
         else:

@@ -35,7 +35,7 @@ class Team:
             if torch.cuda.is_available():
                 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
             distributed.init_process_group(timeout=timedelta(hours=1))
-            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+            atexit.register(_leave)
         return cls(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else cls()
 
     @property
@@ -74,3 +74,8 @@ class Team:
         if self.size > 1:
             distributed.all_reduce(tensor := tensor.contiguous())
         return tensor
+
+
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

@@ -19,7 +19,7 @@ from torch import nn
 from xnas.errors import DataError
 from xnas.graph.cloning import clone, match_original
 from xnas.graph.tape import Forward, named_tensors
-from xnas.io.files import PathLike, check_writable
+from xnas.io.files import PathLike
 from xnas.io.samples import fingerprint
 from xnas.io.team import Team
 from xnas.learning.chex import Chex
@@ -29,9 +29,9 @@ from xnas.learning.layout import in_usual_layout
 from xnas.learning.logs import Logs
 from xnas.learning.muon import Muon
 from xnas.learning.run import History, Run
-from xnas.learning.schedule import VALIDATION_SAMPLES, Workload, events
+from xnas.learning.schedule import VALIDATION_SAMPLES, Course, Workload, events
 from xnas.learning.search import Search
-from xnas.learning.snapshots import revived
+from xnas.learning.snapshots import Checkpoint, revived
 from xnas.learning.summary import front, summary
 from xnas.learning.task import Task
 from xnas.learning.trainer import MakeOptimizer, Trainer
@@ -106,8 +106,6 @@ def learn(
     started = time.perf_counter()
     _check_settings(strategy, steps, epochs=epochs, minutes=minutes, lr=lr, batch_size=batch_size)
     team = Team.current(distributed)
-    if checkpoint is not None:
-        team.lead(partial(check_writable, checkpoint))
     with undisturbed(seed):
         training, validation = (feed(data, batch_size, seed, team, forward is not None) for data in (train, val))
         subject = Subject(model, val, forward, keep, _COMPARED_SAMPLES, seed, team=team)
@@ -119,8 +117,8 @@ def learn(
         pretrained = team.lead(task.is_trained) if pretrained is None else pretrained
         passes = epochs or (math.inf if minutes else _USUAL_EPOCHS)
         length, seconds = passes * training.steps, 60 * (minutes or math.inf)
-        per_step = training.samples / training.steps / team.size
-        work = Workload(size.macs, len(subject.graph.layers), per_step, length, seconds, subject.device.type == "cpu")
+        per_step, on_cpu = training.samples / training.steps, subject.device.type == "cpu"
+        work = Workload(size.macs, len(subject.graph.layers), per_step, length, seconds * team.size, on_cpu)
         if strategy == "chex":
             method: Search | Chex = Chex(subject, bound)
             timetable = events(_CHEX_STEPS if steps is None else steps, *_CHEX_SPAN)
@@ -139,29 +137,13 @@ def learn(
             "budget": bound.tolist(),
             "length": (passes, seconds),
             "strategy": (strategy, steps, factorize, sorted(subject.keep), distill, pretrained),
-            "optimiser": (
-                type(trainer.optimizer).__name__,
-                [float(each["lr"]) for each in trainer.optimizer.param_groups],
-            ),
+            "optimiser": (type(trainer.optimizer).__name__, trainer.rates),
             "seed": seed,
         }
-        history, path = History(bool(distill and pretrained and not grows)), checkpoint and Path(checkpoint)
+        course, history = Course(timetable, bound, length, seconds), History(bool(distill and pretrained and not grows))
+        saved = Checkpoint(Path(checkpoint), settings) if checkpoint else None
         with closing(Logs(Path(logs) if logs and team.leads else None)) as log:
-            run = Run(
-                trainer,
-                method,
-                training,
-                validation,
-                timetable,
-                bound,
-                length,
-                seconds,
-                history,
-                path or None,
-                settings,
-                log,
-                started,
-            )
+            run = Run(trainer, method, training, validation, course, history, saved, log, started)
             with Progress(progress and team.leads).bar("Learning") as show:
                 run.finish(show)
         return _result(run, by_params=macs is None)

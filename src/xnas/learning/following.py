@@ -21,8 +21,8 @@ def follow(optimizer: torch.optim.Optimizer, old: nn.Module, new: nn.Module, lin
         group["params"] = [weight for weight in group["params"] if weight not in own]
         group.pop("param_names", None)
     for name, weight in new.named_parameters():
-        if (group := groups.get(id(before[_ancestor(name, before)]))) is not None:
-            group["params"].append(weight)
+        if (home := groups.get(id(before[_ancestor(name, before)]))) is not None:
+            home["params"].append(weight)
             state = {key: _moved(value, name, before[name], lineage) for key, value in states.get(name, {}).items()}
             if state and all(not _per_weight(value) or value.shape == weight.shape for value in state.values()):
                 optimizer.state[weight] = state

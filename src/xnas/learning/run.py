@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,14 +19,13 @@ from xnas.io.samples import seed_for
 from xnas.learning.chex import Chex
 from xnas.learning.feed import IndexedFeed, StreamFeed, reseed
 from xnas.learning.logs import Logs
-from xnas.learning.schedule import Event, on_the_way
+from xnas.learning.schedule import Course, on_the_way
 from xnas.learning.search import Search
-from xnas.learning.snapshots import Snapshot, read_checkpoint, revived, snapshot, write_checkpoint
+from xnas.learning.snapshots import Checkpoint, Snapshot, revived, snapshot
 from xnas.learning.trainer import Trainer
 from xnas.report.data import Size
 from xnas.report.text import amount
 from xnas.structure.budget import as_cost
-from xnas.structure.costs import Cost
 from xnas.structure.describing import size_of
 
 _WARM_UP_STEPS, _WARM_UP_SHARE = 50, 0.05
@@ -61,15 +59,9 @@ class Run:
     strategy: Search | Chex
     train: IndexedFeed | StreamFeed
     val: IndexedFeed | StreamFeed
-    events: list[Event]
-    bound: Cost
-    steps: float
-    seconds: float
-    """The run ends after `steps` or `seconds`. One of them may be infinite."""
+    course: Course
     history: History
-    checkpoint: Path | None
-    settings: dict[str, Any]
-    """A checkpoint is resumed only if these are the same."""
+    checkpoint: Checkpoint | None
     logs: Logs
     started: float
 
@@ -82,11 +74,11 @@ class Run:
         history = self._resumed()
         if not history.points:
             self._validate("original")
-        for index, event in islice(enumerate(self.events), history.events, None):
+        for index, event in islice(enumerate(self.course.events), history.events, None):
             self._train_until(event.at, show)
             reseed(self.subject.seed, "event", index)
             # When time runs short, only the latest of the events that are due is worth its cost.
-            due = [each for each in self.events[index + 1 :] if each.at <= self._done]
+            due = [each for each in self.course.events[index + 1 :] if each.at <= self._done]
             if event.way is None and all(each.way is not None for each in due):
                 self._validate(f"step {history.step}")
             elif event.way is not None and all(each.way is None for each in due):
@@ -106,7 +98,8 @@ class Run:
             batch, samples = next(shares)
             total = float(self.team.sum(torch.tensor(float(samples))))
             warmth = max(
-                (history.step + 1) / min(_WARM_UP_STEPS, _WARM_UP_SHARE * self.steps), self._done / _WARM_UP_SHARE
+                (history.step + 1) / min(_WARM_UP_STEPS, _WARM_UP_SHARE * self.course.steps),
+                self._done / _WARM_UP_SHARE,
             )
             rate = min(1, warmth) * (1 - self._done)
             reseed(self.subject.seed, "dropout", history.step, self.team.rank)
@@ -123,9 +116,9 @@ class Run:
         self.trainer.agree()
 
     def _progress(self) -> float:
-        self._done = self.history.step / self.steps
-        if math.isfinite(self.seconds):
-            spent = self.team.lead(lambda: (time.perf_counter() - self.started + self._reserve) / self.seconds)
+        self._done = self.history.step / self.course.steps
+        if math.isfinite(self.course.seconds):
+            spent = self.team.lead(lambda: (time.perf_counter() - self.started + self._reserve) / self.course.seconds)
             self._done = max(self._done, spent)
         return self._done
 
@@ -147,7 +140,7 @@ class Run:
         if isinstance(strategy, Chex):
             winner, choice = strategy.step(model, way)
         else:
-            bound = on_the_way(self._start, self.bound, way)
+            bound = on_the_way(self._start, self.course.bound, way)
             winner, choice = strategy.step(model, bound, seed_for(self.subject.seed, index))
         if winner.model is not model:
             self.trainer.change(winner.model, winner.lineage)
@@ -164,7 +157,7 @@ class Run:
         size: Size = size_of(self.subject, model)
         history.points.append((size.macs, size.params, verdict.score, place))
         history.last_good = snapshot(model)
-        if (as_cost(size) <= self.bound).all() and (history.best is None or verdict.rank > history.best_rank):
+        if (as_cost(size) <= self.course.bound).all() and (history.best is None or verdict.rank > history.best_rank):
             history.best, history.best_rank = history.last_good, verdict.rank
         if math.isnan(history.teacher_loss):
             history.teacher_loss = verdict.loss
@@ -182,19 +175,16 @@ class Run:
     def _save(self) -> None:
         self.history.seconds = time.perf_counter() - self.started
 
-        def write(path: Path) -> None:
-            state = {"history": vars(self.history), "model": snapshot(self.trainer.model), **self.trainer.state()}
-            write_checkpoint(
-                path, self.settings, state | (self.strategy.state() if isinstance(self.strategy, Chex) else {})
-            )
-
-        if (path := self.checkpoint) is not None:
-            self.team.lead(lambda: write(path))
+        if (checkpoint := self.checkpoint) is not None:
+            self.team.lead(lambda: checkpoint.write(self._state()))
         self._saved = time.perf_counter()
 
+    def _state(self) -> dict[str, Any]:
+        state = {"history": vars(self.history), "model": snapshot(self.trainer.model), **self.trainer.state()}
+        return state | (self.strategy.state() if isinstance(self.strategy, Chex) else {})
+
     def _resumed(self) -> History:
-        path = self.checkpoint
-        if path is not None and (state := self.team.lead(lambda: read_checkpoint(path, self.settings))):
+        if self.checkpoint is not None and (state := self.team.lead(self.checkpoint.read)):
             self.history = History(**state["history"])
             self.started -= self.history.seconds
             self.trainer.resume(revived(state["model"], self.subject.dense), state)

@@ -26,6 +26,15 @@ class Event:
     """For a structural step: how far along the way to the budget it goes. Otherwise it is a validation."""
 
 
+@dataclass(frozen=True)
+class Course:
+    events: list[Event]
+    bound: Cost
+    steps: float
+    seconds: float
+    """The run ends after `steps` or `seconds`. One of them may be infinite."""
+
+
 def events(steps: int, first: float, last: float) -> list[Event]:
     """Structural steps from `first` to `last`, and validations after them."""
     places = np.linspace(first, last, steps) if steps > 1 else [first] * steps
@@ -51,7 +60,7 @@ class Workload:
     batch_size: float
     steps: float
     seconds: float
-    """The run ends after `steps` or `seconds`. One of them may be infinite."""
+    """Of all processes together."""
     on_cpu: bool
 
     @property

@@ -74,7 +74,7 @@ class Search:
 
     def _no_smaller(self, model: nn.Module, bound: Cost, seed: int) -> Iterator[Candidate]:
         cost = as_cost(size_of(self.task.subject, model))
-        if has_room := ((1 + _EXCHANGED) * cost <= bound).all():
+        if has_room := bool(((1 + _EXCHANGED) * cost <= bound).all()):
             grown = self._grown(Candidate("", model, []), bound, seed, [None, "next"])
             if has_room := (first := next(grown, None)) is not None:
                 yield first

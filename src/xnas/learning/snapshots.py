@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from xnas.errors import DataError
 from xnas.graph.cloning import clone
 from xnas.graph.plan import Plan, plans_of
 from xnas.graph.tape import named_tensors
-from xnas.io.files import write_atomically
+from xnas.io.files import check_writable, write_atomically
 from xnas.io.saving import assign
 
 Snapshot = dict[str, Any]
@@ -39,23 +39,38 @@ def revived(taken: Snapshot, ancestor: nn.Module) -> nn.Module:
     return model
 
 
-def write_checkpoint(path: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
-    torch.save({"version": CHECKPOINT_VERSION, "settings": settings, "state": state}, content := BytesIO())
-    write_atomically(path, content.getvalue())
+@dataclass(frozen=True)
+class Checkpoint:
+    """A file that only a run with the same settings resumes from, or writes over."""
 
+    path: Path
+    settings: dict[str, Any]
 
-def read_checkpoint(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """None if there is none yet. A file of another run is never resumed, nor written over."""
-    if not path.exists():
-        return None
-    mend = "Delete it to start again, or name another checkpoint file."
-    try:
-        content = torch.load(path, "cpu", weights_only=True)
-        version, theirs = content.get("version"), content.get("settings", {})
-    except (pickle.UnpicklingError, OSError, RuntimeError, EOFError, AttributeError, LookupError, ValueError) as error:
-        raise DataError(f"{path} is not a checkpoint of xnas, or is damaged. {mend}") from error
-    if version != CHECKPOINT_VERSION:
-        raise DataError(f"{path} is not a checkpoint of this version of xnas. {mend}")
-    if different := [name for name, value in settings.items() if theirs.get(name) != value]:
-        raise DataError(f"{path} is the checkpoint of a run with another {', '.join(different)}. {mend}")
-    return content["state"]
+    def write(self, state: dict[str, Any]) -> None:
+        torch.save({"version": CHECKPOINT_VERSION, "settings": self.settings, "state": state}, content := BytesIO())
+        write_atomically(self.path, content.getvalue())
+
+    def read(self) -> dict[str, Any] | None:
+        """None if there is none yet."""
+        check_writable(self.path)
+        if not self.path.exists():
+            return None
+        mend = "Delete it to start again, or name another checkpoint file."
+        try:
+            content = torch.load(self.path, "cpu", weights_only=True)
+            version, theirs = content.get("version"), content.get("settings", {})
+        except (
+            pickle.UnpicklingError,
+            OSError,
+            RuntimeError,
+            EOFError,
+            AttributeError,
+            LookupError,
+            ValueError,
+        ) as error:
+            raise DataError(f"{self.path} is not a checkpoint of xnas, or is damaged. {mend}") from error
+        if version != CHECKPOINT_VERSION:
+            raise DataError(f"{self.path} is not a checkpoint of this version of xnas. {mend}")
+        if different := [name for name, value in self.settings.items() if theirs.get(name) != value]:
+            raise DataError(f"{self.path} is the checkpoint of a run with another {', '.join(different)}. {mend}")
+        return content["state"]

@@ -34,7 +34,7 @@ class Trainer:
         if not (trainable := [weight for weight in model.parameters() if weight.requires_grad]):
             raise ModelError("Every parameter is frozen, so there is nothing to train. Call `requires_grad_()`.")
         self.optimizer = make_optimizer(trainable)
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
+        self.rates = [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def change(self, model: nn.Module, lineage: Sequence[Sources]) -> None:
         old = self.model
@@ -43,7 +43,7 @@ class Trainer:
 
     def step(self, batch: Batch, weight: float, rate: float, distill: bool) -> Tensor:
         """`weight` multiplies this process's gradient, and `rate` the optimiser's own. Returns the loss."""
-        for group, full in zip(self.optimizer.param_groups, self._rates, strict=True):
+        for group, full in zip(self.optimizer.param_groups, self.rates, strict=True):
             group["lr"] = full * rate
         self.optimizer.zero_grad()
         with torch.enable_grad():

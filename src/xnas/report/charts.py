@@ -19,7 +19,7 @@ def of(report: Report) -> dict[str, Figure]:
     if len(report.front) > 1:
         figures["Cost against accuracy, as measured"] = _front(report)
     if len(report.path) > 2:
-        figure, axes = _chart("MACs", "Predicted loss, of the last")
+        figure, axes = _chart("MACs", "Predicted loss, relative to the result's")
         axes.plot(
             *zip(*((macs, loss / (report.path[-1][1] or 1)) for macs, loss in report.path), strict=True), color=_BLUE
         )

@@ -52,7 +52,7 @@ def evaluate(model: nn.Module, data: PathLike, sigma: float | None = None, progr
     files, generator = find_pairs(Path(data), restorer.task), torch.Generator().manual_seed(0)
     gamma = _best_gamma(files) if restorer.task == "lowlight" else 1.0
     figures: dict[str, list[tuple[float, float]]] = {}
-    shown = []
+    shown: list[dict[str, np.ndarray]] = []
     for pair in Progress(progress).track(files, "Evaluating"):
         bad, good = read_pair(pair)
         step = None

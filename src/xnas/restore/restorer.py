@@ -53,8 +53,9 @@ class Restorer(nn.Module):
         self.task, self.scale, self.sigma, self.ratio = task, scale if task == "sr" else 1, sigma, ratio
         if task == "jpeg":
             self.before, self.codec = SRResNet(4, max(2, width // 2), 1, 1), StandIn()
-        self.network: Any = NETWORKS[network](3 + (task in ("lowlight", "jpeg")), width, blocks, self.scale)
-        self.reach: int = self.network.reach
+        body: Any = NETWORKS[network](3 + (task in ("lowlight", "jpeg")), width, blocks, self.scale)
+        self.network: nn.Module = body
+        self.reach: int = body.reach
 
     def arguments(self) -> dict[str, Any]:
         return self._arguments

@@ -50,7 +50,7 @@ def train(
 
     Args:
         task: "sr", "denoise", "lowlight" or "jpeg". For "lowlight", `data` holds the folders `low` and `high`.
-        minutes: The length of the training, after the images are read. Without it, give `epochs`, of 4,096 patches each.
+        minutes: The length of the training, after the images are read. Or give `epochs`, of 4,096 patches each.
         params: The most parameters.
         start: "direct" trains a network of that size. "large" trains a larger one, prunes it and trains on.
             The default is "large" for "jpeg", and else "direct".

@@ -39,8 +39,8 @@ class Statistics:
     """How much each position of a sample matters on average."""
 
     def emphasise(self, emphasis: Tensor) -> None:
-        known = self.emphasis is not None and self.emphasis.shape == emphasis.shape
-        self.emphasis = emphasis + self.emphasis if known else emphasis
+        old = self.emphasis
+        self.emphasis = emphasis if old is None or old.shape != emphasis.shape else emphasis + old
 
     def merge(self, other: Statistics) -> Statistics:
         self.inputs = self.inputs or [Moments() for _ in other.inputs]

@@ -16,6 +16,8 @@ from xnas.structure.layer_times import MeasuredTimes
 from xnas.structure.subject import Subject
 
 _PATIENCE_SECONDS = 30
+# Several threads have more fixed cost than the one that is timed on a busy machine, so less of a saving is trusted.
+_CROWDED_POWER = 0.7
 
 
 class Stopwatch:
@@ -76,4 +78,6 @@ class Stopwatch:
 
         if runtime not in self._dense_jobs:
             self._dense_jobs[runtime] = job(self.subject.original)
-        return runtime.time([self._dense_jobs[runtime], *map(job, models)])
+        dense, *others = runtime.time([self._dense_jobs[runtime], *map(job, models)])
+        power = _CROWDED_POWER if runtime.crowded and torch.get_num_threads() > 1 else 1
+        return [dense, *(dense * (each / dense) ** power for each in others)]

@@ -79,8 +79,8 @@ class Subject:
         return torch.Generator(self.device).manual_seed(seed_for(self.seed, *purpose))
 
     def player(self, model: nn.Module) -> Player:
-        """Replays a copy that follows changes to the model's weights, but takes no gradients for them."""
-        return Player(clone(model, share=True).requires_grad_(False), self.forward)
+        """Replays a copy in evaluation mode. It follows changes to the weights, but takes no gradients for them."""
+        return Player(clone(model, share=True).eval().requires_grad_(False), self.forward)
 
     def sinks(self) -> dict[str, Sink]:
         """For every layer that runs in evaluation mode."""

@@ -1,0 +1,31 @@
+"""Files that a released version saved. They must never be written again: every later version loads them as they are."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from networks import Attention, Tokens, conv, head
+from safetensors.torch import load_file
+from torch import nn
+
+import xnas
+
+FOLDER = Path(__file__).parents[1] / "fixtures"
+ORIGINALS = {
+    "shrunk": lambda: nn.Sequential(conv(3, 16), conv(16, 16), head(16)),
+    "narrowed": lambda: Tokens(Attention(16, 2), 16),
+    "grown": lambda: nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 3)),
+    "pixelhop": lambda: None,
+    "restoration": lambda: None,
+    "jex": lambda: None,
+}
+
+
+@pytest.mark.parametrize("name", ORIGINALS)
+def test_a_file_of_format_1_gives_the_same_outputs(name):
+    recorded = load_file(FOLDER / "v1-outputs.safetensors")
+    model = xnas.load(FOLDER / f"v1-{name}.safetensors", ORIGINALS[name]())
+    x = recorded[f"{name}.input"]
+    # Rounding in the codec's stand-in could tip either way on another processor.
+    output = model.mended(model.prepared(x, step := torch.tensor([0.1])), step) if name == "jex" else model(x)
+    torch.testing.assert_close(output, recorded[f"{name}.output"], atol=1e-3, rtol=1e-3)
