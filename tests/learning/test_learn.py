@@ -88,9 +88,10 @@ def test_regression_with_the_users_loss_metric_and_optimiser():
     assert result.report.score > -0.4
 
 
-def test_without_labels_it_imitates_the_original(dense, data):
-    result = learn(dense, data[0][0], data[1][0], macs=0.3, epochs=2)
-    assert result.report.metric == "agreement"
+@pytest.mark.parametrize("metric", ["agreement", "accuracy"])
+def test_without_labels_it_imitates_the_original(dense, data, metric):
+    result = learn(dense, data[0][0], data[1] if metric == "accuracy" else data[1][0], macs=0.3, epochs=2, steps=1)
+    assert result.report.metric == metric
     assert accuracy(result.model, data[1]) > accuracy(dense, data[1]) - 4
 
 

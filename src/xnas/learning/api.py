@@ -125,7 +125,9 @@ def learn(
         else:
             method = _search(task, train, validation, factorize, bool(steps or work.affordable()))
             first = 0.0 if pretrained and (shrinks or grows) else 0.15 if grows else 0.3
-            timetable = events(max(1, work.affordable()) if steps is None else steps, first, first + 0.3)
+            # A trained model comes down best in one step, which leaves the whole run for training.
+            usual = 1 if pretrained and shrinks else max(1, work.affordable())
+            timetable = events(usual if steps is None else steps, first, first + 0.3)
         rate = lr or work.rate(fresh=bool(grows or not pretrained))
         trainer = Trainer(task, clone(subject.dense), optimizer or partial(Muon, lr=rate), precision)
         settings = {

@@ -95,8 +95,8 @@ class Search:
                 yield from self._grown(_candidate("pruned and ", pruned), bound, seed, [None])
 
     def _grown(self, start: Candidate, bound: Cost, seed: int, relays: list[Relay]) -> Iterator[Candidate]:
-        subject, objective = self._subject(start.model, seed), self.task.objective
-        grower = Grower(subject, objective.loss if objective.supervised else None, _QUIET)
+        subject = self._subject(start.model, seed)
+        grower = Grower(subject, None if subject.batches[0].targets is None else self.task.objective.loss, _QUIET)
 
         def grow(relay: Relay) -> tuple[dict[str, Any], list[Sources]]:
             result = grower.grown(bound, relay)

@@ -54,7 +54,7 @@ class Task:
         return [self._exact(each) for each in leaves(self.subject.forward(model, inputs))]
 
     def loss(self, outputs: list[Tensor], batch: Batch, distill: bool) -> Tensor:
-        if not self.objective.supervised:
+        if batch.targets is None:
             return self._imitation(outputs, batch)
         loss = self.objective.mean_loss(outputs, batch)
         return loss.lerp(self._imitation(outputs, batch), _TEACHER_SHARE) if distill else loss

@@ -70,8 +70,7 @@ class Objective:
         return taps
 
     def mean_loss(self, outputs: list[Tensor], batch: Batch) -> Tensor:
-        if batch.targets is None:
-            raise DataError("Some batches have targets and some have none. Give them to all, or to none.")
+        assert batch.targets is not None
         targets = batch.targets.to(self.subject.device)
         targets = targets.to(self.subject.dtype) if targets.is_floating_point() else targets
         try:
