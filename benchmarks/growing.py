@@ -16,7 +16,8 @@ from torch import nn
 import xnas
 from xnas.io.arrays import read_arrays
 
-SEEDS, BATCH, STEPS, EVERY = 3, 128, 600, 30
+BEFORE = 900
+SEEDS, BATCH, STEPS, EVERY = 3, 64, 300, 20
 
 
 def mlp(first=8, second=8):
@@ -30,7 +31,7 @@ def mlp(first=8, second=8):
     )
 
 
-def cnn(first=3, second=3):
+def cnn(first=4, second=4):
     layers = [nn.Conv2d(1, first, 3, 2, 1), nn.ReLU(), nn.Conv2d(first, second, 3, 2, 1), nn.ReLU()]
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(49 * second, 10))
 
@@ -52,12 +53,14 @@ def randomly_grown(narrow, wide, idle):
 
 def train(model, data, test, seed, steps=STEPS):
     """The test accuracy at the start and then every few steps."""
-    optimizer, accuracies = torch.optim.Adam(model.parameters(), 3e-3), []
+    model.to(memory_format=torch.channels_last)
+    optimizer, accuracies = torch.optim.Adam(model.parameters(), 1e-3, fused=True), []
     batches = torch.randint(len(data[0]), (steps + 1, BATCH), generator=torch.Generator().manual_seed(seed))
     for step, batch in enumerate(batches):
         if test and step % EVERY == 0:
             with torch.no_grad():
-                accuracies.append(100 * float((model(test[0]).argmax(1) == test[1]).float().mean()))
+                answers = torch.cat([model(part).argmax(1) for part in test[0].split(500)])
+                accuracies.append(100 * float((answers == test[1]).float().mean()))
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(data[0][batch]), data[1][batch]).backward()
         optimizer.step()
@@ -69,7 +72,7 @@ def compare(build, data, test):
     for seed in range(SEEDS):
         torch.manual_seed(seed)
         narrow = build()
-        train(narrow, data, None, seed + 100)
+        train(narrow, data, None, seed + 100, BEFORE)
         grown = xnas.grow(narrow, data, params=4, seed=seed, progress=False).model
         widths = [len(layer.weight) for layer in layers(grown)[:-1]]
         sides = {
@@ -80,18 +83,17 @@ def compare(build, data, test):
         }
         for name, model in sides.items():
             curves.setdefault(name, []).append(train(model, data, test, seed))
-        scratch = train(build(*widths), data, test, seed, 2 * STEPS)
-        curves.setdefault("From scratch, counting the narrow model's steps", []).append(scratch[STEPS // EVERY :])
+        train(scratch := build(*widths), data, None, seed + 100, BEFORE)
+        curves.setdefault("From scratch, counting the narrow model's steps", []).append(
+            train(scratch, data, test, seed)
+        )
     means = {name: np.mean(runs, 0) for name, runs in curves.items()}
     # Single evaluations are noisy, so each point is the mean of three neighbours.
     smooth = {name: np.convolve(curve, np.ones(3) / 3, "valid") for name, curve in means.items()}
-    goal = max(curve[-1] for name, curve in smooth.items() if name.startswith("Random"))
     for name, curve in smooth.items():
-        reached = (np.argmax(curve >= goal) + 2) * EVERY if (curve >= goal).any() else "never"
-        print(
-            f"| {build.__name__.upper()} | {name} | {means[name][0]:.1f} | {curve[-1]:.1f} | {reached} |",
-            flush=True,
-        )
+        reached = np.flatnonzero(smooth["xnas.grow"] >= curve[-1])
+        steps = (reached[0] + 2) * EVERY if len(reached) else "never"
+        print(f"| {build.__name__.upper()} | {name} | {means[name][0]:.1f} | {curve[-1]:.1f} | {steps} |", flush=True)
 
 
 def tensors(folder, split):
@@ -108,7 +110,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     images, labels = tensors(arguments.folder, "train")
     test = (images[55_000:], labels[55_000:]) if arguments.validation else tensors(arguments.folder, "test")
-    print(f"| Model | Start | Just after growing | After {STEPS} steps | Steps to match random units |")
+    print(f"| Model | Start | Just after growing | After {STEPS} steps | Steps for xnas.grow to match |")
     print("|---|---|---|---|---|")
     for build in (mlp, cnn):
         compare(build, (images[:55_000], labels[:55_000]), test)

@@ -99,7 +99,7 @@ class Search:
         grower = Grower(subject, None if subject.batches[0].targets is None else self.task.objective.loss, _QUIET)
 
         def grow(relay: Relay) -> tuple[dict[str, Any], list[Sources]]:
-            result = grower.grown(bound, relay)
+            result = grower.grown(bound, relay, rounds=1)
             return snapshot(result.model), result.lineage
 
         for relay in relays:

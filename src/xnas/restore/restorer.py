@@ -21,7 +21,8 @@ class Restorer(nn.Module):
     """Takes and gives `(N, 3, H, W)` from 0 to 1, of any size.
 
     `context` is one number for each image, which a tile cannot know: for `lowlight` the whole image's mean, and for
-    `jpeg` the quantiser's step. A `jpeg` model runs through the codec's stand-in; `apply` uses real files.
+    `jpeg` the quantiser's step. A `jpeg` model runs through the codec's stand-in, and also returns what its loss needs;
+    `apply` uses real files.
     """
 
     any_size = True
@@ -70,8 +71,9 @@ class Restorer(nn.Module):
             lifted = (x * (_USUAL_LEVEL / level) + 0.01).clamp(max=2) ** 0.7
             return lifted + self.network(_with_plane(lifted, (level / 0.06).log() / 4))
         step = torch.full_like(x[:, 0, 0, 0], _USUAL_STEP) if context is None else context
-        decoded, rate = self.codec(self.prepared(x, step), step.view(-1, 1, 1, 1))
-        return self.mended(decoded, step), rate, step
+        prepared = self.prepared(x, step)
+        decoded, rate = self.codec(prepared, step.view(-1, 1, 1, 1))
+        return self.mended(decoded, step), prepared, rate, step
 
     def prepared(self, x: Tensor, step: Tensor) -> Tensor:
         """For `jpeg`: the image that goes into the encoder."""

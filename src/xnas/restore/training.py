@@ -28,8 +28,9 @@ from xnas.structure.result import Result
 _BATCH, _VALIDATION_PATCHES, _HELD_OUT = 16, 96, 0.05
 _MOST_PARAMS = 20_000_000
 _OVERSIZE = 1.6
-# What a unit of the stand-in's rate is worth, in squared errors over the squared step.
-_RATE_WORTH = 0.1
+# What a unit of the stand-in's rate is worth, in squared errors over the squared step. Much less, and the first
+# network would gain by amplifying the image.
+_RATE_WORTH, _CLOSENESS = 0.35, 0.5
 
 
 def train(
@@ -90,8 +91,10 @@ def psnr(output: Tensor, targets: Tensor) -> Tensor:
 
 
 def _rate_and_distortion(output: list[Tensor], targets: Tensor) -> Tensor:
-    restored, rate, step = output
-    return ((restored - targets).square().mean((1, 2, 3)) / step.square() + _RATE_WORTH * rate).mean()
+    """The prepared image must stay close too, so that the file looks right in any viewer."""
+    *images, rate, step = output
+    restored, prepared = ((image - targets).square().mean((1, 2, 3)) / step.square() for image in images)
+    return (restored + _CLOSENESS * prepared + _RATE_WORTH * rate).mean()
 
 
 def _largest(build: Callable[[int, int], Restorer], budget: float) -> Restorer:

@@ -1,4 +1,4 @@
-"""Give new units their output weights: one least-squares step, if it really lowers the loss."""
+"""Give new units their output weights: a least-squares step, if it really lowers the loss."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def connect(
     check: Sequence[Batch],
     generator: torch.Generator,
     progress: Progress,
-) -> None:
-    """The step is taken only if the loss falls on `fit`, and beyond doubt on `check`, which it has not seen."""
+) -> bool:
+    """Whether the step was taken. The loss must fall on `fit`, and beyond doubt on `check`, which it has not seen."""
     size = max(1, count(check) // _PIECES)
     pieces = [batch[at : at + size] for batch in check for at in range(0, batch.size if batch.divisible else 1, size)]
     if len(pieces) < 4:
-        return
+        return False
     steps, slope = _steps(model, readers, objective, fit, generator, progress)
     tensors = named_tensors(model)
     start = {name: tensors[name].clone() for name in steps}
@@ -58,7 +58,9 @@ def connect(
         elif length:
             break
     certain = length and falls.mean() > 2 * falls.std() / len(falls) ** 0.5
-    move(length if certain and losses_at(0, fit).sum() > losses_at(length, fit).sum() else 0)
+    taken = bool(certain and losses_at(0, fit).sum() > losses_at(length, fit).sum())
+    move(length * taken)
+    return taken
 
 
 def _steps(

@@ -31,6 +31,7 @@ from xnas.structure.subject import Subject, isolated
 from xnas.structure.widening import Addition, copies_for, widened, with_idle_copies
 
 Relay = Literal["next", "top"] | None
+_ROUNDS = 6
 
 
 def grow(
@@ -85,13 +86,15 @@ class Grower:
         self.sites = _proven(subject, find_sites(subject))
         measure(self.sites, self.objective, self.fit, subject.generator("sites"), bars)
 
-    def grown(self, bound: Cost, relay: Relay) -> Result:
+    def grown(self, bound: Cost, relay: Relay, rounds: int = _ROUNDS) -> Result:
         subject, graph, generator = self.subject, self.subject.graph, self.subject.generator("growth")
         additions = _share(subject, self.sites, bound, relay)
         model, copies = widened(subject, additions, relay is not None, generator)
         if self.objective.supervised:
             readers = list(dict.fromkeys(layer for addition in additions for layer in addition.site.group.consumers))
-            connect(model, readers, self.objective, self.fit, self.check, generator, self.bars)
+            for _ in range(rounds):
+                if not connect(model, readers, self.objective, self.fit, self.check, generator, self.bars):
+                    break
         match_batch_norms(subject, model, self.fit)
         layers = changed_layers(graph, copies, {}, {})
         report = Report(

@@ -26,7 +26,8 @@ from xnas.subspace.extension import epca, erca
 from xnas.subspace.moments import Moments
 
 ROWS = 48_000
-# What a layer is assumed to gain, over its width, from a unit that the data says nothing about.
+# What a layer is assumed to gain, over its width, from a unit that the data says nothing about. It
+# falls steeply as the layer widens, or the cheapest layer would take the whole budget.
 _PRIOR_GAIN = 0.05
 
 
@@ -77,8 +78,9 @@ class Site:
 
     def gain(self, start: int, stop: int, signs: int) -> float:
         """Of new units `start` to `stop`, when each component takes `signs` units."""
+        width = len(self.group.units)
         measured = self.gains.repeat_interleave(signs)[start:stop].sum() / signs
-        return float(measured + (_PRIOR_GAIN / (len(self.group.units) + torch.arange(start, stop))).sum())
+        return float(measured + (_PRIOR_GAIN / width * (width / (width + torch.arange(start, stop))) ** 3).sum())
 
     def filters(self, units: int, signs: int, generator: torch.Generator) -> Tensor:
         """`(features, units)`. A ReLU passes half of a component, so with two `signs` each has a pair of units."""

@@ -19,6 +19,8 @@ from xnas.structure.subject import Subject
 
 # A relayed value sits this many deviations above zero, where an activation passes it unchanged.
 _LIFT = 3.0
+# New units vary less than old ones, so that an optimiser's first steps on their output weights do not jolt the model.
+_SPREAD = 0.3
 
 
 @dataclass
@@ -88,7 +90,7 @@ def _set_inputs(
     relay: bool,
     generator: torch.Generator,
 ) -> None:
-    """Each new unit's activation gets its component, at the spread that the template's has."""
+    """Each new unit's activation gets its component, at a share of the template's spread."""
     site, template, geometry = addition.site, addition.template, addition.site.layer.geometry
     old = geometry.matrix(named_tensors(subject.dense)[site.layer.weight])[0][:, template]
     gain = site.sink.gain(subject.examples[0].tape, site.drive.mean_y.unsqueeze(0))[template]
@@ -98,6 +100,7 @@ def _set_inputs(
         (site.drive.yy()[template] / site.drive.count).sqrt(),
     )
     mean_patch = site.joint.mean_x[len(site.layer.outputs) :]
+    spread = spread if relay else spread * _SPREAD
     filters = site.filters(addition.own, 1 if relay else 2, generator) * spread * inverse_gain
     to_zero_mean = old @ mean_patch - site.drive.mean_y[template] * inverse_gain
     offsets = torch.cat(
