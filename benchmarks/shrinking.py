@@ -173,7 +173,6 @@ def publish(rows, out):
         colours = ["#2563a8" if row["method"] == "xnas" else "#8793a1" for row in own]
         bars = axes.barh([row["method"] for row in own], [row["top1"] for row in own], color=colours)
         axes.bar_label(bars, fmt=" %.1f", size=9)
-        axes.axvline(own[0]["dense"], color="black", linestyle=":")
         axes.set(xlim=(0, 100))
         axes.set_title(f"{name}: top-1 at {budget:.0%} of the MACs (dense {own[0]['dense']:.1f})", size=10)
         axes.spines[["top", "right"]].set_visible(False)
