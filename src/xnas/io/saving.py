@@ -48,12 +48,15 @@ def save(model: Any, path: PathLike) -> None:
         "optional": sorted(tensors.keys() - module.state_dict().keys()),
         **asdict(card_of(module)),
     }
-    # Tensors that are views of one buffer, as an LSTM's are, must be written apart.
-    values = {
+    write_atomically(path, safetensors.torch.save(copied_tensors(module), {"xnas": json.dumps(header)}))
+
+
+def copied_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """On the CPU and each in memory of its own, since an LSTM's, for one, are views of one buffer."""
+    return {
         name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
+        for name, tensor in named_tensors(model).items()
     }
-    write_atomically(path, safetensors.torch.save(values, {"xnas": json.dumps(header)}))
 
 
 def load(path: PathLike, model: nn.Module | None = None) -> nn.Module:

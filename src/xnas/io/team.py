@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import reduce
@@ -66,6 +66,13 @@ class Team:
         if isinstance(outcome := self.gather(outcome, device)[0], XnasError):
             raise outcome
         return outcome
+
+    def adopt(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        """Give these tensors the leader's values, in new memory, since the old may be the user's."""
+        if self.size > 1:
+            own = list(tensors)
+            for tensor, leaders in zip(own, self.lead(lambda: own, device), strict=True):
+                tensor.data = leaders.detach()
 
     def merge(self, moments: Moments, device: torch.device) -> Moments:
         return reduce(Moments.merge, self.gather(moments, device))

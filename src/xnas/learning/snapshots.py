@@ -14,20 +14,15 @@ from torch import nn
 from xnas.errors import DataError
 from xnas.graph.cloning import clone
 from xnas.graph.plan import Plan, plans_of
-from xnas.graph.tape import named_tensors
 from xnas.io.files import check_writable, write_atomically
-from xnas.io.saving import assign
+from xnas.io.saving import assign, copied_tensors
 
 Snapshot = dict[str, Any]
 CHECKPOINT_VERSION = 1
 
 
 def snapshot(model: nn.Module) -> Snapshot:
-    tensors = {
-        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in named_tensors(model).items()
-    }
-    return {"plans": [asdict(plan) for plan in plans_of(model)], "tensors": tensors}
+    return {"plans": [asdict(plan) for plan in plans_of(model)], "tensors": copied_tensors(model)}
 
 
 def revived(taken: Snapshot, ancestor: nn.Module) -> nn.Module:

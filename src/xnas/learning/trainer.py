@@ -56,9 +56,7 @@ class Trainer:
 
     def agree(self) -> None:
         """Take the leader's buffers. Each process moves BatchNorm's statistics by its own last batch."""
-        buffers = list(self.model.buffers())
-        for own, leaders in zip(buffers, self.team.lead(lambda: buffers, self.device), strict=True):
-            own.copy_(leaders)
+        self.team.adopt(self.model.buffers(), self.device)
 
     def state(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer.state_dict(), "scaler": self._scaler.state_dict()}

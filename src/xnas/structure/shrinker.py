@@ -81,10 +81,7 @@ class Shrinker:
             refit = Refit(subject, student, stays, turn, self.statistics, self.data.fit)
             _put_in_factors(subject, student, allocation, refit.run(allocation.factors, self.bars))
             match_batch_norms(subject, student, self.data.fit)
-        if subject.team.size > 1:
-            tensors = named_tensors(student)
-            for name, value in subject.team.lead(lambda: tensors, subject.device).items():
-                tensors[name].copy_(value)
+        subject.team.adopt(named_tensors(student).values(), subject.device)
         _check_runs(subject, student)
         layers = changed_layers(
             graph, stays, allocation.factors, self.curves.blame(allocation.gone, allocation.factors)

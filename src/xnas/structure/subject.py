@@ -51,7 +51,7 @@ class Subject:
         plenty: int = 1,
         team: Team | None = None,
     ) -> None:
-        self.original, self.seed, self.team = checked(model), seed, team or Team()
+        self.original, self.seed, self.team = _checked(model), seed, team or Team()
         self.dense = clone(self.original, share=True)
         weight = next(parameter for parameter in self.dense.parameters() if parameter.is_floating_point())
         self.device = weight.device
@@ -60,10 +60,7 @@ class Subject:
         hiding = [name for name, module in self.dense.named_modules() if name and hides_weights(module)]
         self.plain = Plan(plain=[name for name in hiding if name not in self.keep])
         self.dense = self.plain.apply(clone(self.dense, share=True, dtype=self.dtype).eval())
-        if self.team.size > 1:
-            tensors = named_tensors(self.dense)
-            for name, value in self.team.lead(lambda: tensors, self.device).items():
-                tensors[name].data = value.detach()
+        self.team.adopt(named_tensors(self.dense).values(), self.device)
         self.own_forward, self.forward = forward, forward or call
         self.batches = draw(data, seed, self.device, self.team, limit=limit, plenty=plenty, opaque=forward is not None)
         self.examples = self._examples()
@@ -128,7 +125,7 @@ class Subject:
         return list(paths.values())
 
 
-def checked(model: nn.Module) -> nn.Module:
+def _checked(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise ModelError(f"Expected an ordinary torch.nn.Module, but got a {type(model).__name__}.")
     weights = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
