@@ -7,7 +7,9 @@ from torch import nn
 
 
 def vit(fused=True):
-    model = timm.models.VisionTransformer(16, 4, num_classes=5, embed_dim=32, depth=1, num_heads=2, mlp_ratio=1)
+    # With a class token, most of the last block would be skipped, and no cut needed.
+    shape = {"embed_dim": 32, "depth": 1, "num_heads": 2, "mlp_ratio": 1, "global_pool": "avg"}
+    model = timm.models.VisionTransformer(16, 4, num_classes=5, **shape)
     model.blocks[0].attn.fused_attn = fused
     return model.eval()
 

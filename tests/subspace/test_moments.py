@@ -25,7 +25,7 @@ def test_streamed_and_merged_moments_equal_numpy(seed, sizes, features):
 
 def test_a_weight_counts_a_sample_that_many_times():
     x, y = torch.randn(2, 3, 6, 4, dtype=torch.float64)
-    times = torch.tensor([0, 1, 2, 3, 1, 5])
+    times = torch.tensor([0, 1, 2, 0, 0, 3])
     weighted = Moments().update(x, y, times.double())
     repeated = Moments().update(x.repeat_interleave(times, 1), y.repeat_interleave(times, 1))
     torch.testing.assert_close(weighted.xx(), repeated.xx())

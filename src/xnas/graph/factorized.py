@@ -8,6 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from xnas.graph.tokens import LeadingTokensLinear
+
 Kind = Literal["channel", "spatial"]
 """`channel` is k×k into `rank` channels and then 1×1; `spatial` is k×1 into `rank` channels and then 1×k."""
 
@@ -76,7 +78,10 @@ def _channel_pair(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
     first.weight = nn.Parameter(torch.empty(shape, device="meta"))
     if isinstance(layer, nn.Linear):
         first.out_features = rank
-        return first, nn.Linear(rank, layer.out_features, device="meta")
+        second = nn.Linear(rank, layer.out_features, device="meta")
+        if isinstance(layer, LeadingTokensLinear):
+            LeadingTokensLinear.convert(second, layer.tokens)
+        return first, second
     first.out_channels = rank
     return first, _CONVOLUTIONS[len(layer.kernel_size) - 1](rank, layer.out_channels, 1, device="meta")
 

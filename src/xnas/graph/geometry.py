@@ -52,6 +52,17 @@ class Geometry:
     def channel_dim(self) -> int:
         return -len(self.kernel) - 1
 
+    @property
+    def settings(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        """In the order in which a convolution takes them."""
+        return self.stride, self.padding, self.dilation
+
+    def axes(self) -> tuple[Geometry, Geometry]:
+        """Of the k×1 and the 1×k convolution into which a 2-D one is split."""
+        values = (self.kernel, 1), (self.stride, 1), (self.padding, 0), (self.dilation, 1)
+        (k0, s0, p0, d0), (k1, s1, p1, d1) = zip(*(((a, n), (n, b)) for (a, b), n in values), strict=True)
+        return Geometry(k0, s0, p0, d0), Geometry(k1, s1, p1, d1)
+
     def rows(self, activation: Tensor) -> Tensor:
         """An input or output as `(rows, channels)`."""
         return activation.movedim(self.channel_dim, -1).reshape(-1, activation.shape[self.channel_dim])

@@ -15,16 +15,19 @@ from torch.nn.utils.weight_norm import WeightNorm
 from xnas.graph.attention import UnpackedAttention
 from xnas.graph.factorized import Factorized, Kind
 from xnas.graph.tape import named_tensors
+from xnas.graph.tokens import LeadingTokensLinear
 
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, prune.BasePruningMethod)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The four kinds of change, in the order in which they are made. All keys are qualified names."""
+    """The five kinds of change, in the order in which they are made. All keys are qualified names."""
 
     plain: list[str] = field(default_factory=list)
     """Modules whose weights become ordinary parameters of ordinary layers."""
+    tokens: dict[str, int] = field(default_factory=dict)
+    """Linear layers that compute only their first tokens, with the number of those."""
     shapes: dict[str, list[int]] = field(default_factory=dict)
     """New shapes of parameters and buffers."""
     attributes: dict[str, Any] = field(default_factory=dict)
@@ -36,6 +39,8 @@ class Plan:
         """Change the model in place and return it. Reshaped tensors take `values`, or else zeros."""
         for name in self.plain:
             _make_plain(model, name)
+        for name, tokens in self.tokens.items():
+            LeadingTokensLinear.convert(model.get_submodule(name), tokens)
         tensors = named_tensors(model)
         for name, shape in self.shapes.items():
             tensors[name].data = tensors[name].new_zeros(shape) if values is None else values[name]

@@ -8,9 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from xnas.graph.geometry import Geometry
 from xnas.graph.tape import Forward, Op, Slot, Tape, leaves, record, substitute
 
 Execute = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
@@ -28,6 +30,17 @@ def channels_last(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elif op.func is torch.ops.aten.view.default:
         return args[0].reshape(args[1])
     return op.func(*args, **kwargs)
+
+
+def in_two_steps(op: Op, tape: Tape, args: tuple[Any, ...], first: Tensor, second: Tensor) -> Tensor:
+    """A linear layer or a 2-D convolution whose weight is the product of these two factors."""
+    x, bias, whole = args[0], args[2] if len(args) > 2 else None, Geometry.of(op, tape)
+    if op.name == "linear":
+        return functional.linear(functional.linear(x, first), second, bias)
+    if first.shape[2:] == whole.kernel:
+        return functional.conv2d(functional.conv2d(x, first, None, *whole.settings), second, bias)
+    down, across = whole.axes()
+    return functional.conv2d(functional.conv2d(x, first, None, *down.settings), second, bias, *across.settings)
 
 
 class Run:

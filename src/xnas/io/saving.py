@@ -22,7 +22,7 @@ from xnas.io.card import Card, Preprocessing, card_of, set_card
 from xnas.io.files import PathLike, write_atomically
 from xnas.io.origins import Origin, origin_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOST_ELEMENTS, _HIGHEST_RANK = 1 << 31, 1 << 16
 
 
@@ -131,9 +131,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         ) from error
 
 
-def _plan(plain: list[str], shapes: dict[str, list[int]], attributes: dict[str, Any], factors: dict[str, Any]) -> Plan:
+def _plan(shapes: dict[str, list[int]], factors: dict[str, Any], **others: Any) -> Plan:
     if sum(map(math.prod, shapes.values())) > _MOST_ELEMENTS or any(
         rank > _HIGHEST_RANK for _, rank in factors.values()
     ):
         raise ModelError(f"The file declares more than {_MOST_ELEMENTS:,} weights or a rank above {_HIGHEST_RANK:,}.")
-    return Plan(plain, shapes, attributes, {name: (kind, rank) for name, (kind, rank) in factors.items()})
+    return Plan(shapes=shapes, factors={name: (kind, rank) for name, (kind, rank) in factors.items()}, **others)

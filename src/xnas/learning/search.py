@@ -62,7 +62,7 @@ class Search:
         return best[1], f"{best[1].name} ({self.task.metric_name}: {'; '.join(scores)})"
 
     def _smaller(self, model: nn.Module, bound: Cost, seed: int) -> Iterator[Candidate]:
-        shrinker = Shrinker(self._subject(model, seed), self.factorize, _QUIET)
+        shrinker = Shrinker(self._subject(model, seed, skip_tokens=self.factorize), self.factorize, _QUIET)
         first = shrinker.allocation(bound)
         yield _candidate("pruned and factorised" if first.factors else "pruned", shrinker.shrunk(first))
         with suppress(BudgetError):
@@ -109,11 +109,11 @@ class Search:
                 if (as_cost(size_of(subject, model := revived(taken, subject.dense))) <= bound).all():
                     yield Candidate(name, model, start.lineage + lineage)
 
-    def _subject(self, model: nn.Module, seed: int) -> Subject:
+    def _subject(self, model: nn.Module, seed: int, skip_tokens: bool = False) -> Subject:
         """Training follows, so half the samples that `shrink` draws will do."""
         usual = self.task.subject
         limit = usual_limit(usual.batches[0]) // 2
-        return Subject(model, self.data, usual.own_forward, usual.keep, limit, seed, team=usual.team)
+        return Subject(model, self.data, usual.own_forward, usual.keep, limit, seed, 1, usual.team, skip_tokens)
 
 
 def _candidate(name: str, result: Result) -> Candidate:

@@ -67,6 +67,8 @@ class LayerReport:
     rank: int | None = None
     head_width: int | None = None
     """If it makes attention's queries, keys or values, and their heads were narrowed."""
+    tokens: int | None = None
+    """If it computes only this many tokens, since nothing reads the others."""
     loss_share: float | None = None
     """Its share of the loss that all the changes were predicted to cause."""
     di: float | None = None

@@ -86,6 +86,8 @@ def _inspected(layer: LayerReport) -> tuple[str, ...]:
 
 def _why(layer: LayerReport, frozen: bool) -> str:
     added, reasons = (layer.outputs_after or layer.outputs) - layer.outputs, []
+    if layer.tokens:
+        reasons.append(f"computes only the {layer.tokens} token{'s' * (layer.tokens > 1)} that the output reads")
     if layer.head_width:
         reasons.append(f"each head keeps its {layer.head_width} most useful dimensions")
     elif added:

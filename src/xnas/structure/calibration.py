@@ -17,7 +17,7 @@ from xnas.graph.channels import Layer
 from xnas.graph.geometry import Geometry
 from xnas.io.batches import Batch, count
 from xnas.report.progress import Progress
-from xnas.structure.gradients import Call, show_gradients
+from xnas.structure.gradients import Call, refuse_nan, show_gradients
 from xnas.structure.subject import Subject
 from xnas.subspace.moments import Moments
 
@@ -65,16 +65,15 @@ def patches(geometry: Geometry, x: Tensor, part: slice, output_shape: torch.Size
 
 
 def choose_rows(importance: Tensor, wanted: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """About `wanted` distinct rows, and weights under which they stand for all rows weighted by importance."""
-    share = importance / importance.sum()
-    if wanted >= len(share):
-        return torch.arange(len(share), device=share.device), share
-    # Systematic sampling spreads the draws evenly, and the shuffle keeps it from lining up with the image.
-    order = torch.randperm(len(share), generator=generator, device=share.device)
-    draws = (torch.arange(wanted, device=share.device) + 0.5) / wanted
-    picks = torch.searchsorted(share[order].cumsum(0), draws).clamp(max=len(share) - 1)
-    rows, times = order[picks].unique(return_counts=True)
-    return rows, times.to(share.dtype) / wanted
+    """At most `wanted` distinct rows, and weights of mean 1 under which they stand for all rows by importance."""
+    if wanted >= len(importance):
+        return torch.arange(len(importance), device=importance.device), importance / importance.mean()
+    # Priority sampling (Duffield, Lund and Thorup) draws a fixed number, so a GPU need not be asked how many.
+    luck = 1 - torch.rand(len(importance), generator=generator, device=importance.device)
+    priorities, rows = (importance / luck).topk(wanted + 1)
+    rows = rows[:-1].sort().values
+    weights = importance[rows].clamp(min=priorities[-1])
+    return rows, weights / weights.mean()
 
 
 def calibrate(subject: Subject, batches: Sequence[Batch], progress: Progress) -> dict[str, Statistics]:
@@ -86,10 +85,12 @@ def calibrate(subject: Subject, batches: Sequence[Batch], progress: Progress) ->
         layer = subject.graph.layers[call.weight]
         _record(statistics[call.weight], layer, call, size, -(-_ROWS * size // samples), generator)
 
+    failures = []
     for number, batch in progress.track(subject.team.share(batches), "Calibrating"):
         generator = subject.generator("calibration", number)
-        watch = partial(observe, batch.size, generator)
-        show_gradients(player, subject.inputs(batch), batch.size, statistics, watch, generator)
+        watch, inputs = partial(observe, batch.size, generator), subject.inputs(batch)
+        failures.append((show_gradients(player, inputs, batch.size, statistics, watch, generator), inputs))
+    refuse_nan(player, failures)
     for weight, own in statistics.items():
         statistics[weight] = reduce(Statistics.merge, subject.team.gather(own, subject.device))
     return statistics
@@ -106,9 +107,9 @@ def _record(
         statistics.emphasise(importance.view(samples, -1).sum(0))
     rows, weights = choose_rows(importance, wanted, generator)
     if not layer.whole_groups:
-        stands_for = weights * importance.sum() / importance[rows]
-        statistics.gradients.update(geometry.grouped(gradient[rows]).squeeze(0), weights=stands_for)
+        stands_for = weights * (importance.sum() / len(rows)) / importance[rows]
+        statistics.gradients.update(geometry.grouped(gradient[rows] * stands_for.sqrt().unsqueeze(1)).squeeze(0))
         ranges = parts(geometry, len(layer.inputs))
         statistics.inputs = statistics.inputs or [Moments() for _ in ranges]
         for part, moments in zip(ranges, statistics.inputs, strict=True):
-            moments.update(patches(geometry, call.x, part, call.shape, rows), weights=weights * len(rows))
+            moments.update(patches(geometry, call.x, part, call.shape, rows), weights=weights)

@@ -93,7 +93,7 @@ def _steps(
     for layer, seen in moments.items():
         intercept = sinks[layer.weight].intercept
         gram, cross = seen.xx(intercept is not None) / seen.count, seen.xy(intercept is not None) / seen.count
-        gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, seen))
+        gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, seen.mean_x, seen.count))
         # The gradient's variance stands in for the curvature, as in the natural gradient.
         energy = seen.yy(centred=False).unsqueeze(-2)
         curvature = (energy + energy.mean()) / (2 * seen.count)

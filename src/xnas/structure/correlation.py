@@ -75,6 +75,8 @@ def _shares_explained(features: Tensor, targets: list[Tensor | None]) -> list[fl
     if samples < 3:
         return [None] * len(targets)
     features = ((features - features.mean(0)) / features.std(0)).nan_to_num(0, 0, 0)
+    # With few samples, a square matrix that has the same products between samples is far cheaper to whiten.
+    features = torch.linalg.qr(features.T).R.T if width > samples else features
     white = features @ whitener(Moments().update(features).xx(), ridge=0.1 * width)
     chance = float(white.square().sum()) / (samples - 1)
 

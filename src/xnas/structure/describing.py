@@ -16,7 +16,7 @@ def size_of(subject: Subject, model: nn.Module) -> Size:
 
 
 def original_size(subject: Subject) -> Size:
-    return Size(subject.macs(subject.dense), sum(parameter.numel() for parameter in subject.original.parameters()))
+    return Size(subject.macs(subject.whole), sum(parameter.numel() for parameter in subject.original.parameters()))
 
 
 def layer_reports(graph: ChannelGraph) -> dict[str, LayerReport]:

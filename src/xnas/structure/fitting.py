@@ -104,7 +104,9 @@ class LayerFit:
             moments.update(self._read(chunk, index), target, torch.cat([seen.weights for seen in chunk]))
         moments = self.team.merge(moments, target.device)
         gram, cross = (products(self.intercept).div_(moments.count) for products in (moments.xx, moments.xy))
-        self.pull, self.count = ridge(gram, moments).unsqueeze(-1), moments.count
+        # Unequal weights make the rows worth fewer.
+        spread = self.team.sum(torch.cat([seen.weights for seen in self.observations]).square().sum())
+        self.pull, self.count = ridge(gram, moments.mean_x, moments.count**2 / spread).unsqueeze(-1), moments.count
         gram.diagonal(dim1=-2, dim2=-1).add_(self.pull.squeeze(-1))
         self.mean_output = moments.mean_y.unsqueeze(-2) + sum(
             mean @ matrix for mean, matrix in zip(self.means, self.matrices, strict=False)

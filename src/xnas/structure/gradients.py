@@ -43,8 +43,11 @@ def show_gradients(
     weights: Collection[str],
     observe: Callable[[Call], None],
     generator: torch.Generator,
-) -> None:
-    """One forward and one backward pass over a batch. Each call of these layers is observed once."""
+) -> Tensor:
+    """One forward and one backward pass over a batch. Each call of these layers is observed once.
+
+    Returns whether the output holds NaN, for `refuse_nan`: asking now would make the host wait for a GPU.
+    """
     run = player.start(inputs)
     waiting: dict[int, Call] = {}
 
@@ -71,14 +74,14 @@ def show_gradients(
             run.advance(position)
             run.step(watched)
         outputs = [output for output in run.finish() if output.is_floating_point()]
-    if any(output.isnan().any() for output in outputs):
-        raise _nan_error(player.start(inputs))
+    failed = torch.stack([output.isnan().any() for output in outputs]).any() if outputs else torch.tensor(False)
     outputs = [output for output in outputs if output.requires_grad and output.numel()]
     # An operation without a derivative ends the pass. The layers that it did not reach are observed without one.
     with contextlib.suppress(RuntimeError):
         torch.autograd.backward(outputs, [_probe(output.detach(), samples, generator) for output in outputs])
     for call in waiting.values():
         observe(call)
+    return failed
 
 
 def _probe(output: Tensor, samples: int, generator: torch.Generator) -> Tensor:
@@ -94,7 +97,15 @@ def _probe(output: Tensor, samples: int, generator: torch.Generator) -> Tensor:
     temperatures = spread * torch.logspace(-1, 1, 21, device=output.device, dtype=output.dtype)
     softened = (finite / temperatures[:, None, None]).softmax(-1)
     top = _TOP_PROBABILITY + (1 - _TOP_PROBABILITY) / output.shape[1]
-    return softened[(softened.amax(-1).mean(-1) - top).abs().argmin()].sqrt() * signs / spread
+    best = (softened.amax(-1).mean(-1) - top).abs().argmin(0, keepdim=True)
+    return softened[best][0].sqrt() * signs / spread
+
+
+def refuse_nan(player: Player, failures: list[tuple[Tensor, Any]]) -> None:
+    """Takes what `show_gradients` returned for each batch, with that batch's inputs."""
+    for failed, inputs in failures:
+        if failed:
+            raise _nan_error(player.start(inputs))
 
 
 def _nan_error(run: Run) -> DataError:

@@ -73,9 +73,7 @@ class _Probe:
         ]
         first, second = whole, Geometry((1,) * axes, (1,) * axes, (0,) * axes, (1,) * axes)
         if kind == "spatial":
-            settings = (whole.kernel, 1), (whole.stride, 1), (whole.padding, 0), (whole.dilation, 1)
-            (k0, s0, p0, d0), (k1, s1, p1, d1) = zip(*(((a, n), (n, b)) for (a, b), n in settings), strict=True)
-            first, second, after[1] = Geometry(k0, s0, p0, d0), Geometry(k1, s1, p1, d1), self.positions[2]
+            (first, second), after[1] = whole.axes(), self.positions[2]
         return (
             _Probe(first, self.positions, self.inputs, rank),
             _Probe(second, (self.positions[0], *after), rank, self.outputs),

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from xnas.graph.geometry import layer_calls
-from xnas.graph.replay import Run
-from xnas.graph.tape import Tape
+from xnas.graph.replay import Execute, Run, in_two_steps
+from xnas.graph.tape import Op, Tape
 from xnas.io.batches import Batch
 from xnas.structure.sinks import find_sinks
 from xnas.structure.subject import Subject
@@ -55,6 +56,8 @@ class Lockstep:
         self.players = subject.player(subject.dense), subject.player(student)
         self.queue = deque(batches)
         self.waiting: list[Pair] = []
+        self.factors: dict[str, tuple[Tensor, Tensor]] = {}
+        """For weights of the student that are the product of two, which are quicker to run."""
         self._timelines: dict[int, tuple[Tape, Timeline]] = {}
 
     def timeline(self, tape: Tape) -> Timeline:
@@ -66,6 +69,7 @@ class Lockstep:
         inputs = self.subject.inputs(batch)
         teacher, student = (player.start(inputs) for player in self.players)
         student.tape.borrow_outside_values(teacher.tape)
+        student.execute = partial(_factorized, self.factors, student.tape, student.execute)
         return Pair(number, batch.size, teacher, student)
 
     def bring_to(self, weight: str) -> Iterator[Pair]:
@@ -84,3 +88,12 @@ class Lockstep:
             held += sum(timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True))
             if reachable:
                 yield pair
+
+
+def _factorized(
+    factors: dict[str, tuple[Tensor, Tensor]], tape: Tape, execute: Execute, op: Op, args: Any, kwargs: Any
+) -> Any:
+    pair = factors.get(tape.names.get(op.argument("weight"), "")) if op.name in ("conv2d", "linear") else None
+    if pair is None or isinstance(op.argument("padding"), str):
+        return execute(op, args, kwargs)
+    return in_two_steps(op, tape, args, *pair)

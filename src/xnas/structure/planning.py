@@ -34,7 +34,8 @@ class Planner:
         self.before = original_size(subject)
         # Folding a parametrisation has already taken some parameters away.
         self._parameters = {name: parameter.numel() for name, parameter in subject.dense.named_parameters()}
-        self._size = Size(self.before.macs, sum(self._parameters.values()))
+        macs = subject.macs(subject.dense) if subject.tokens else self.before.macs
+        self._size = Size(macs, sum(self._parameters.values()))
 
     def check_reach(self, bound: Cost) -> None:
         """Refuse a hopeless size before any time is spent on the data. Flat curves lead straight to the floor."""

@@ -1,6 +1,6 @@
 """Share the samples between the stages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from xnas.io.batches import Batch, count, split, with_mirrors
 from xnas.io.samples import usual_limit
@@ -25,7 +25,9 @@ class Portions:
 
 def apportion(subject: Subject) -> Portions:
     total = count(subject.batches)
-    fit, held_out = split(subject.batches, total - min(total // 10, _HELD_OUT))
+    # Each batch goes to the device once, and not at every stage.
+    batches = [replace(batch, inputs=subject.inputs(batch)) for batch in subject.batches]
+    fit, held_out = split(batches, total - min(total // 10, _HELD_OUT))
     scale = 1 if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
     calibration, rest = split(fit, min(_CALIBRATION * scale, -(-count(fit) * _CALIBRATION // (_CALIBRATION + _TRIALS))))
     trials = split(rest or calibration, _TRIALS * scale)[0]

@@ -12,7 +12,6 @@ from xnas.errors import DataError
 from xnas.graph.channels import Layer
 from xnas.graph.geometry import Geometry
 from xnas.structure.calibration import Statistics, parts
-from xnas.subspace.moments import Moments
 
 # All three are shares of a matrix's own diagonal, so that no scale matters.
 _RIDGE, _RIDGE_FOR_FEW_ROWS, _SENSITIVITY_RIDGE = 0.02, 0.3, 0.05
@@ -67,7 +66,7 @@ class Quadratic:
                 raise DataError(
                     f"The input of {layer.name!r} is NaN or too large. Check the weights and the data's scale."
                 )
-            gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, moments))
+            gram.diagonal(dim1=-2, dim2=-1).add_(ridge(gram, moments.mean_x, moments.count))
             grams.append(gram)
         return cls.of(layer.geometry, weight, grams, sensitivity(statistics))
 
@@ -89,12 +88,12 @@ class Quadratic:
         )
 
 
-def ridge(gram: Tensor, moments: Moments) -> Tensor:
+def ridge(gram: Tensor, mean: Tensor, rows: float | Tensor) -> Tensor:
     """The diagonal that pulls a fit towards the old weights: more where rows are few for the features."""
     energy = gram.diagonal(dim1=-2, dim2=-1)
     # Features that never varied keep their weights, whatever rounding has left in the products.
-    floor = 1e-3 * energy.mean(-1, keepdim=True) + 1e-6 * moments.mean_x.square() + torch.finfo(gram.dtype).tiny ** 0.5
-    return (_RIDGE + _RIDGE_FOR_FEW_ROWS * gram.shape[-1] / moments.count) * (energy + floor)
+    floor = 1e-3 * energy.mean(-1, keepdim=True) + 1e-6 * mean.square() + torch.finfo(gram.dtype).tiny ** 0.5
+    return (_RIDGE + _RIDGE_FOR_FEW_ROWS * gram.shape[-1] / rows) * (energy + floor)
 
 
 def sensitivity(statistics: Statistics) -> Tensor:

@@ -49,11 +49,12 @@ class Refit:
         # The replayed copy shares the student's parameters, but has buffers of its own.
         self.copies = [named_tensors(model) for model in (student, self.lockstep.players[1].model)]
         self.sinks = subject.sinks()
+        self._channels: dict[Layer, list[Tensor]] = {}
 
     @torch.no_grad()
     def run(self, factors: dict[str, tuple[Kind, int]], progress: Progress) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns the factors' weights. Until they are put in, the student has their products."""
-        fitted, changed = {}, False
+        fitted, changed = self.lockstep.factors, False
         for layer in progress.track(self._in_order(), "Refitting"):
             # Until something is taken away, the old weights are exact.
             whole = layer.whole_groups or len(self._kept(layer)[0]) == len(layer.inputs)
@@ -122,7 +123,10 @@ class Refit:
 
     def _kept(self, layer: Layer) -> list[Tensor]:
         """The input channels that stay, and the output channels."""
-        return [each.nonzero()[:, 0].to(self.subject.device) for each in self.subject.graph.counts(layer, self.stays)]
+        if layer not in self._channels:
+            counts = self.subject.graph.counts(layer, self.stays)
+            self._channels[layer] = [each.nonzero()[:, 0].to(self.subject.device) for each in counts]
+        return self._channels[layer]
 
     def _choose(self, layer: Layer, y: Tensor, batch: object, size: int, samples: int) -> tuple[Tensor, Tensor]:
         count, emphasis = y.numel() // len(layer.outputs), self.statistics[layer.weight].emphasis
@@ -130,9 +134,7 @@ class Refit:
             emphasis.repeat(size) if emphasis is not None and len(emphasis) * size == count else y.new_ones(count)
         )
         wanted = -(-min(_ROWS, _TARGET_VALUES // len(layer.outputs)) * size // samples)
-        rows, weights = choose_rows(importance, wanted, self.subject.generator(layer.weight, batch))
-        # Scaled so that the weights add up to the number of equally weighted rows that they are worth.
-        return rows, weights / weights.square().sum()
+        return choose_rows(importance, wanted, self.subject.generator(layer.weight, batch))
 
     def _fit(
         self, layer: Layer, observations: list[Observation], factor: tuple[Kind, int] | None

@@ -86,6 +86,8 @@ class Shrinker:
         layers = changed_layers(
             graph, stays, allocation.factors, self.curves.blame(allocation.gone, allocation.factors)
         )
+        for layer in layers:
+            layer.tokens = subject.tokens.get(layer.name)
         report = Report(replace(self.planner.before, latency_ms={}), layers, frozen_channels(graph), self.data.samples)
         report.after, report.path = size_of(subject, student), allocation.path
         return Result(student, report, [graph.sources(stays)])

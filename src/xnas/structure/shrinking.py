@@ -96,7 +96,7 @@ def shrink(  # type: ignore[misc]
     team = Team.current(distributed)
     bars = Progress(progress and team.leads)
     with isolated(seed):
-        subject = Subject(model, data, forward, keep, max_samples, seed, team=team)
+        subject = Subject(model, data, forward, keep, max_samples, seed, team=team, skip_tokens=factorize)
         stopwatch = Stopwatch(subject, runtime, batch_size) if several or latency is not None else None
         shrinker = Shrinker(subject, factorize, bars, score == "weights", stopwatch)
         limits = [_bound(shrinker, *budget) for budget in budgets]

@@ -60,7 +60,7 @@ class Site:
         gram = self.joint.xx() / samples
         if not gram.isfinite().all() or not self.joint.yy().isfinite().all():
             raise DataError(f"The values or gradients at {self.layer.name!r} are NaN. Check the weights and the loss.")
-        gram.diagonal().add_(ridge(gram, self.joint))
+        gram.diagonal().add_(ridge(gram, self.joint.mean_x, self.joint.count))
         features, scale = len(gram) - given, gram.diagonal().rsqrt()
         correlation = (gram * scale * scale.unsqueeze(1)).double()
         cross = (self.joint.xy() * scale.unsqueeze(1)).double() / (samples * self.joint.yy().sum()).sqrt()

@@ -19,6 +19,7 @@ from xnas.graph.plan import Plan, hides_weights
 from xnas.graph.proof import Prover
 from xnas.graph.replay import Player, macs_by_op
 from xnas.graph.tape import Forward, named_tensors, record
+from xnas.graph.tokens import leading_tokens
 from xnas.graph.tracing import Example
 from xnas.io.batches import Batch, call, joined
 from xnas.io.samples import draw, seed_for
@@ -38,7 +39,10 @@ def isolated(seed: int) -> Iterator[None]:
 
 
 class Subject:
-    """`dense` is a working copy of the user's model: plain weights, full precision, evaluation mode."""
+    """`dense` is a working copy of the user's model: plain weights, full precision, evaluation mode.
+
+    With `skip_tokens`, it no longer computes the tokens that nothing reads. `whole` still does.
+    """
 
     def __init__(
         self,
@@ -50,6 +54,7 @@ class Subject:
         seed: int,
         plenty: int = 1,
         team: Team | None = None,
+        skip_tokens: bool = False,
     ) -> None:
         self.original, self.seed, self.team = _checked(model), seed, team or Team()
         self.dense = clone(self.original, share=True)
@@ -63,7 +68,12 @@ class Subject:
         self.team.adopt(named_tensors(self.dense).values(), self.device)
         self.own_forward, self.forward = forward, forward or call
         self.batches = draw(data, seed, self.device, self.team, limit=limit, plenty=plenty, opaque=forward is not None)
-        self.examples = self._examples()
+        self.whole, self.examples = self.dense, self._examples()
+        tapes = [example.tape for example in self.examples]
+        self.tokens = leading_tokens(self.whole, tapes, self.keep) if skip_tokens else {}
+        if self.tokens:
+            self.dense = Plan(tokens=self.tokens).apply(clone(self.whole, share=True))
+            self.examples = self._examples()
         self.graph = channel_graph(self.dense, self.examples, self.keep)
         self.prover = Prover(self.dense, self.forward, self.examples, self.graph)
         self.prover.try_every_group()

@@ -25,7 +25,7 @@ from xnas.report.progress import Progress
 from xnas.structure.calibration import parts, patches
 from xnas.structure.costs import even_rank
 from xnas.structure.factoring import factoring
-from xnas.structure.gradients import Call, show_gradients
+from xnas.structure.gradients import Call, refuse_nan, show_gradients
 from xnas.structure.narrowing import Bases
 from xnas.structure.quadratic import Quadratic, split_weight
 from xnas.structure.removal import Removal, feature_units
@@ -100,7 +100,7 @@ class Trials:
 
     def _measure(self, subject: Subject, batches: Sequence[Batch], progress: Progress) -> Tensor:
         """Σ gradient·error, for each sample and trial."""
-        numbers = {weight: list(changes) for weight, changes in self._changes.items()}
+        numbers = {weight: torch.tensor(list(each), device=subject.device) for weight, each in self._changes.items()}
         stacked = {
             weight: [torch.stack(each) for each in zip(*self._changes.pop(weight).values(), strict=True)]
             for weight in numbers
@@ -117,17 +117,19 @@ class Trials:
                 if call.weight in self.means:
                     x -= self.means[call.weight][index].unsqueeze(-2)
                 if len(rows) == len(effects) and geometry.groups == 1:
-                    effects[:, numbers[call.weight]] += (x @ changes * call.gradient).sum(-1).T
+                    effects.index_add_(1, numbers[call.weight], (x @ changes * call.gradient).sum(-1).T)
                     continue
                 # Each sample's weight gradient serves all the trials of this layer at once.
                 x = x.reshape(geometry.groups, *by_sample, x.shape[-1]).transpose(0, 1)
-                effects[:, numbers[call.weight]] += (x.mT @ gradient).flatten(1) @ changes.flatten(1).T
+                effects.index_add_(1, numbers[call.weight], (x.mT @ gradient).flatten(1) @ changes.flatten(1).T)
 
-        player, effects = subject.player(subject.dense), []
+        player, effects, failures = subject.player(subject.dense), [], []
         for number, batch in progress.track(subject.team.share(batches), "Trying moves"):
             effects.append(torch.zeros(batch.size, len(self._points), dtype=subject.dtype, device=subject.device))
-            generator = subject.generator("trials", number)
-            show_gradients(player, subject.inputs(batch), batch.size, stacked, partial(observe, effects[-1]), generator)
+            inputs, generator = subject.inputs(batch), subject.generator("trials", number)
+            failed = show_gradients(player, inputs, batch.size, stacked, partial(observe, effects[-1]), generator)
+            failures.append((failed, inputs))
+        refuse_nan(player, failures)
         return torch.cat([each for share in subject.team.gather(effects, subject.device) for each in share])
 
 

@@ -30,9 +30,9 @@ class Moments:
         self.count = 0.0
 
     def update(self, x: Tensor, y: Tensor | None = None, weights: Tensor | None = None) -> Moments:
-        """Add a batch. `weights`, of shape `(samples,)`, counts each sample that many times."""
+        """Add a batch. `weights`, of shape `(samples,)`, counts each sample that many times. Its mean must be 1."""
         y = x[..., :0] if y is None else y
-        count = float(x.shape[-2] if weights is None else weights.sum())
+        count = float(x.shape[-2])
         if count == 0:
             return self
         mean_x, x = _centre(x, weights, count)
