@@ -29,3 +29,10 @@ def test_a_file_of_format_1_gives_the_same_outputs(name):
     # Rounding in the codec's stand-in could tip either way on another processor.
     output = model.mended(model.prepared(x, step := torch.tensor([0.1])), step) if name == "jex" else model(x)
     torch.testing.assert_close(output, recorded[f"{name}.output"], atol=1e-3, rtol=1e-3)
+
+
+def test_a_file_of_format_2_gives_the_same_outputs():
+    recorded = load_file(FOLDER / "v2-outputs.safetensors")
+    model = xnas.load(FOLDER / "v2-tokens.safetensors", ORIGINALS["narrowed"]())
+    assert "tokens=1" in repr(model)
+    torch.testing.assert_close(model(recorded["tokens.input"]), recorded["tokens.output"], atol=1e-3, rtol=1e-3)

@@ -6,9 +6,9 @@ import contextlib
 import json
 import platform
 from dataclasses import dataclass, replace
+from importlib import import_module
 
 import numpy as np
-import onnxruntime
 import torch
 from platformdirs import user_cache_path
 from scipy.optimize import nnls
@@ -19,7 +19,6 @@ from xnas.graph.channels import Layer
 from xnas.graph.factorized import Kind
 from xnas.graph.geometry import Geometry, layer_calls
 from xnas.io.files import write_atomically
-from xnas.io.onnx import layer_runner
 from xnas.report.latency import Job, Runtime
 from xnas.structure.costs import Array, even_rank, width_step
 from xnas.structure.subject import Subject
@@ -44,6 +43,8 @@ class _Probe:
         weights = torch.randn(_COPIES, widths[0], widths[1] // geometry.groups, *geometry.kernel)
         x = torch.randn(self.positions[0], self.inputs, *self.positions[1:])
         if runtime.name == "onnxruntime":
+            from xnas.io.onnx import layer_runner
+
             with runtime.threads():
                 return layer_runner(geometry, x, weights, runtime.device)
         x, weights = x.to(runtime.device), weights.to(runtime.device)
@@ -135,7 +136,7 @@ def _sizes(probe: _Probe) -> Array:
 def _fits(probes: set[_Probe], runtime: Runtime) -> dict[_Probe, Array]:
     """Each probe's terms, from the cache or else from timing it at full and half widths."""
     processor = torch.cuda.get_device_name(runtime.device) if runtime.device.type == "cuda" else platform.machine()
-    library = torch.__version__ if runtime.name == "pytorch" else onnxruntime.__version__
+    library = import_module("torch" if runtime.name == "pytorch" else "onnxruntime").__version__
     with runtime.threads():
         setting = f"{platform.node()} {processor} {runtime.name} {library} {torch.get_num_threads()}"
     path = user_cache_path("xnas") / "layer-times.json"
