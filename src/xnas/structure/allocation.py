@@ -67,9 +67,8 @@ def sizes(most: int, width: int = 1) -> list[int]:
         channels, step = count * width, width_step(most * width)
         if channels < step:
             return count in (1, 2, 4)
-        # Convolutions work on blocks of 8 or 16 channels and give threads 32 at a time, so a remainder is not free.
-        block = min(32 if channels > 64 else 16 if channels > 32 else 8, 32 if most * width >= 256 else 16)
-        return channels % (block if most * width >= 128 else step) == 0
+        # With AVX-512, convolutions round widths up to 16. In a wide layer such steps cost next to no accuracy.
+        return channels % (16 if channels > 32 and most * width >= 128 else step) == 0
 
     return [count for count in range(most - 1, 0, -1) if suits(count)]
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from xnas.graph.channels import Layer
 from xnas.graph.geometry import Geometry, layer_calls
+from xnas.graph.replay import Player
 from xnas.graph.tape import named_tensors
 from xnas.io.batches import Batch, count
 from xnas.report.progress import Progress
@@ -30,41 +31,51 @@ def connect(
     check: Sequence[Batch],
     generator: torch.Generator,
     progress: Progress,
-) -> bool:
-    """Whether the step was taken. The loss must fall on `fit`, and beyond doubt on `check`, which it has not seen."""
+    rounds: int,
+) -> None:
+    """Take up to so many steps. The loss must fall on `fit`, and beyond doubt on `check`, which they have not seen."""
     size = max(1, count(check) // _PIECES)
     pieces = [batch[at : at + size] for batch in check for at in range(0, batch.size if batch.divisible else 1, size)]
     if len(pieces) < 4:
-        return False
-    steps, slope = _steps(model, readers, objective, fit, generator, progress)
-    tensors = named_tensors(model)
-    start = {name: tensors[name].clone() for name in steps}
+        return
+    player = objective.subject.player(model)
+    # The replayed copy shares the model's parameters, but has buffers of its own.
+    copies = [named_tensors(each) for each in (model, player.model)]
+
+    def losses(batches: Sequence[Batch]) -> Tensor:
+        return objective.losses(player, batches).nan_to_num(torch.inf)
 
     def move(length: float) -> None:
         for name, step in steps.items():
-            tensors[name].copy_(start[name] + length * step)
+            for tensors in copies:
+                tensors[name].copy_(start[name] + length * step)
 
-    def losses_at(length: float, batches: Sequence[Batch]) -> Tensor:
-        move(length)
-        return objective.losses(model, batches).nan_to_num(torch.inf)
-
-    before, length, falls = losses_at(0, pieces), 0.0, torch.zeros(())
-    # No useful step is longer than the one that would take a parabola down to zero.
-    longest = 2 * float(before.sum().abs()) / count(pieces) / max(slope, 1e-30)
-    for halvings in range(_HALVINGS):
-        tried = before - losses_at(longest / 2**halvings, pieces)
-        if tried.sum() > falls.sum():
-            length, falls = longest / 2**halvings, tried
-        elif length:
-            break
-    certain = length and falls.mean() > 2 * falls.std() / len(falls) ** 0.5
-    taken = bool(certain and losses_at(0, fit).sum() > losses_at(length, fit).sum())
-    move(length * taken)
-    return taken
+    before, on_fit, first = losses(pieces), losses(fit).sum(), 0
+    for _ in range(rounds):
+        steps, slope = _steps(player, readers, objective, fit, generator, progress)
+        start = {name: copies[0][name].clone() for name in steps}
+        # No useful step is longer than the one that would take a parabola down to zero.
+        longest = 2 * float(before.sum().abs()) / count(pieces) / max(slope, 1e-30)
+        best, after = None, before
+        for halvings in range(first, _HALVINGS):
+            move(longest / 2**halvings)
+            if (tried := losses(pieces)).sum() < after.sum():
+                best, after = halvings, tried
+            elif best is not None:
+                break
+        falls = before - after
+        if best is not None and falls.mean() > 2 * falls.std() / len(falls) ** 0.5:
+            move(longest / 2**best)
+            if (lower := losses(fit).sum()) < on_fit:
+                # The next step will be about as long.
+                before, on_fit, first = after, lower, max(0, best - 1)
+                continue
+        move(0)
+        return
 
 
 def _steps(
-    model: nn.Module,
+    player: Player,
     readers: list[Layer],
     objective: Objective,
     batches: Sequence[Batch],
@@ -76,7 +87,6 @@ def _steps(
     Also returns how fast the mean loss falls along the steps.
     """
     subject, sinks = objective.subject, objective.subject.sinks()
-    player = subject.player(model)
     moments: dict[Layer, Moments] = defaultdict(Moments)
     for batch in progress.track(batches, "Connecting"):
         run = player.start(subject.inputs(batch))

@@ -92,9 +92,7 @@ class Grower:
         model, copies = widened(subject, additions, relay is not None, generator)
         if self.objective.supervised:
             readers = list(dict.fromkeys(layer for addition in additions for layer in addition.site.group.consumers))
-            for _ in range(rounds):
-                if not connect(model, readers, self.objective, self.fit, self.check, generator, self.bars):
-                    break
+            connect(model, readers, self.objective, self.fit, self.check, generator, self.bars, rounds)
         match_batch_norms(subject, model, self.fit)
         layers = changed_layers(graph, copies, {}, {})
         report = Report(

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from xnas.errors import DataError
-from xnas.graph.replay import Run
+from xnas.graph.replay import Player, Run
 from xnas.graph.tape import Op
 from xnas.io.batches import Batch
 from xnas.structure.subject import Subject
@@ -44,9 +44,8 @@ class Objective:
         if loss is not None and not self.supervised:
             raise DataError("A loss needs targets. Give batches of (input, target) pairs.")
 
-    def losses(self, model: nn.Module, batches: Sequence[Batch]) -> Tensor:
+    def losses(self, player: Player, batches: Sequence[Batch]) -> Tensor:
         """The summed loss of each batch."""
-        player = self.subject.player(model)
         return torch.stack([self._of(player.start(self.subject.inputs(batch)), batch) for batch in batches])
 
     def taps(self, run: Run, batch: Batch, positions: Collection[int]) -> dict[int, Tap]:
