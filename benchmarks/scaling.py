@@ -1,12 +1,13 @@
 """How `shrink` depends on the number of images and on depth, and how well it meets a latency budget.
 
 python benchmarks/scaling.py DATA images|floor|depth|latency
+
+`floor` and `depth` use a GPU if there is one.
 """
 
 import argparse
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pruning_peer
@@ -15,6 +16,7 @@ import torch
 from shrinking import calibration_images, dense_model, test_images
 
 import xnas
+from xnas.io.devices import usual_device
 from xnas.report.latency import Runtime
 
 SMALL = "resnet18.a1_in1k"
@@ -29,27 +31,29 @@ def images(data):
         print(f"| {count} images | {top1:.1f} | {result.report.seconds:.0f} s |", flush=True)
 
 
-@torch.no_grad()
+def random_model(name):
+    """Time does not depend on the weights."""
+    return timm.create_model(name, zero_init_last=False).eval().to(usual_device(None))
+
+
 def floor(data):
-    """ResNet-50's forward pass, at the best of two batch sizes."""
-    x = torch.randn(32, 3, 224, 224)
-    for layout in (torch.contiguous_format, torch.channels_last):
-        model, times = timm.create_model("resnet50").eval().to(memory_format=layout), []
-        model(x[:4])
-        for size in (4, 16):
-            started = time.perf_counter()
-            for batch in x.split(size):
-                model(batch)
-            times.append((time.perf_counter() - started) * 1000 / len(x))
-        print(f"| {layout} | {min(times):.0f} s for 1,000 images |", flush=True)
+    """ResNet-50's forward pass, at the best of three batch sizes, and shrinking it from 1,000 images."""
+    model, x = random_model("resnet50"), torch.randn(1000, 3, 224, 224)
+    runtime = Runtime("pytorch", usual_device(None))
+    batches = [x[:size].to(runtime.device) for size in ((4, 8, 16) if runtime.device.type == "cpu" else (32, 64, 250))]
+    for layout in (torch.channels_last, torch.contiguous_format):
+        model.to(memory_format=layout)
+        times = runtime.time([runtime.job(model, batch) for batch in batches])
+        best = min(ms / len(batch) for ms, batch in zip(times, batches, strict=True))
+        print(f"| A forward pass, {layout} | {best:.3g} s |", flush=True)
+    print(f"| shrink | {xnas.shrink(model, x, macs=0.5, progress=False).report.seconds:.3g} s |")
 
 
 def depth(data):
-    """Time does not depend on the weights, so they are random."""
     for name in ("resnet50", "resnet152"):
-        model = timm.create_model(name, zero_init_last=False).eval()
-        report = xnas.shrink(model, torch.randn(16, 3, 224, 224), macs=0.5, progress=False).report
-        print(f"| {name} | {len(report.layers)} layers | {report.seconds:.0f} s |", flush=True)
+        report = xnas.shrink(random_model(name), torch.randn(64, 3, 224, 224), macs=0.5, progress=False).report
+        cells = name, len(report.layers), f"{report.before.macs / 1e9:.1f}G", f"{report.seconds:.3g} s"
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 def latency(data):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +31,21 @@ def channels_last(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elif op.func is torch.ops.aten.view.default:
         return args[0].reshape(args[1])
     return op.func(*args, **kwargs)
+
+
+def _overwriting(tape: Tape, execute: Execute, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """BatchNorm writes over a convolution's output that nothing else reads: new memory costs more than its work."""
+    if op.name != "batch_norm" or op.argument("training") or len(args) < 8:
+        return execute(op, args, kwargs)
+    x, weight, bias, mean, variance = args[:5]
+    source = tape.producers.get(op.inputs[0])
+    fresh = source is not None and tape.ops[source].name == "conv2d" and len(tape.users[op.inputs[0]]) == 1
+    if not (fresh and x.is_cpu and x.dim() == 4 and x.dtype == torch.float32) or weight is None or bias is None:
+        return execute(op, args, kwargs)
+    scale = weight * torch.rsqrt(variance + op.argument("eps"))
+    if x.requires_grad or scale.requires_grad or bias.requires_grad:
+        return execute(op, args, kwargs)
+    return torch.addcmul((bias - mean * scale).view(-1, 1, 1), x, scale.view(-1, 1, 1), out=x)
 
 
 def in_two_steps(op: Op, tape: Tape, args: tuple[Any, ...], first: Tensor, second: Tensor) -> Tensor:
@@ -97,7 +113,7 @@ class Player:
         tape = self.tape(batch)
         if self._execute is None:
             self._execute = as_recorded if _depends_on_layout(tape) else channels_last
-        return Run(tape, batch, self._execute)
+        return Run(tape, batch, partial(_overwriting, tape, self._execute))
 
 
 def _same(one: Tape, other: Tape) -> bool:

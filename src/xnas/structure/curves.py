@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from xnas.graph.channels import Group, Layer, Narrowing
+from xnas.graph.channels import ChannelGraph, Group, Layer, Narrowing
 from xnas.graph.factorized import Kind
 from xnas.graph.tape import named_tensors
 from xnas.io.team import Team
@@ -19,6 +19,9 @@ from xnas.structure.removal import Reader, Removal, readers, removal
 from xnas.structure.subject import Subject
 from xnas.structure.trials import Trials
 
+# After the refit, an error in the first layer costs this share of what the same error does in the last.
+_LEFT_AFTER_REPAIR = 0.27
+
 
 @dataclass
 class Curves:
@@ -27,6 +30,15 @@ class Curves:
     """By the name of the layer's weight."""
     bases: dict[Narrowing, Bases] = field(default_factory=dict)
     trials: Trials = field(default_factory=Trials)
+
+    def expect_repair(self, graph: ChannelGraph) -> None:
+        """The more layers follow a move, the more of its error their refit takes away."""
+        left = {weight: _LEFT_AFTER_REPAIR ** (1 - at / len(graph.layers)) for at, weight in enumerate(graph.layers)}
+        for weight, ranks in self.ranks.items():
+            for curve in ranks.values():
+                curve *= left[weight]
+        for group, each in self.removals.items():
+            each.losses *= left[_makers(group)[-1].weight]
 
     def agree(self, team: Team) -> None:
         """Take the leader's curves, since rounding could otherwise lead the processes to different plans."""
@@ -41,11 +53,14 @@ class Curves:
             float, {weight: float(self.ranks[weight][kind][rank]) for weight, (kind, rank) in factors.items()}
         )
         for group, positions in gone.items():
-            makers = group.heads.producers if isinstance(group, Narrowing) else group.producers
-            for layer in makers:
+            for layer in (makers := _makers(group)):
                 losses[layer.weight] += float(self.removals[group].losses[len(positions)]) / len(makers)
         total = sum(losses.values())
         return {weight: loss / total for weight, loss in losses.items() if total > 0}
+
+
+def _makers(group: Group) -> list[Layer]:
+    return group.heads.producers if isinstance(group, Narrowing) else group.producers
 
 
 def factor_kinds(layer: Layer, factorize: bool) -> list[Kind]:

@@ -33,12 +33,10 @@ class Timeline:
         for op, finished in zip(tape.ops, tape.finished, strict=False):
             changes.append(sum(tape.shapes[slot].numel() for slot in op.outputs))
             changes[-1] -= sum(tape.shapes[slot].numel() for slot in finished)
-        self.held = [count * element_bytes for count in accumulate(changes)]
-
-    def most_held_from(self, position: int) -> int:
-        """The most bytes that a run holds just before or after any layer from here on."""
-        stops = [at for calls in self.calls.values() for at in calls if at >= position]
-        return max((max(self.held[at : at + 2]) for at in stops), default=0)
+        held, stops = list(accumulate(changes)), {at for calls in self.calls.values() for at in calls}
+        at_layers = (element_bytes * max(held[at : at + 2]) * (at in stops) for at in reversed(range(len(held))))
+        self.most_held = list(accumulate(at_layers, max))[::-1]
+        """For each position, the most bytes that a run holds just before or after any layer from there on."""
 
 
 class Pair(NamedTuple):
@@ -85,7 +83,7 @@ class Lockstep:
             if reachable := all(run.position <= at for run, at in zip(runs, positions, strict=True)):
                 for run, position in zip(runs, positions, strict=True):
                     run.advance(position)
-            held += sum(timeline.most_held_from(run.position) for run, timeline in zip(runs, timelines, strict=True))
+            held += sum(timeline.most_held[run.position] for run, timeline in zip(runs, timelines, strict=True))
             if reachable:
                 yield pair
 

@@ -38,17 +38,20 @@ class Reader:
     elimination: Elimination
     members: Tensor
     """The positions in the group of the blocks that are left."""
+    whole: bool
+    """It reads every unit of the group."""
 
     def costs(self, going: Tensor, count: int, delete: bool) -> Tensor:
         """What each of these units costs when they go in this order."""
         turn = going.new_full((count,), len(going)).index_copy_(0, going, torch.arange(len(going), device=going.device))
         turns, state = turn[self.members], self.elimination
-        positions = turns.argsort(stable=True)[: int((turns < len(going)).sum())]
+        order, present = turns.argsort(stable=True), len(going) if self.whole else int((turns < len(going)).sum())
+        positions = order[:present]
         costs = state.weights.new_zeros(len(going))
         if not len(positions):
             return costs
         if delete:
-            lost, self.members = state.delete(positions), self.members[turns == len(going)]
+            lost, self.members = state.delete(positions), self.members[order[present:]]
         else:
             blocks = positions.unsqueeze(1) * state.block + torch.arange(state.block, device=going.device)
             lost = Elimination.of(state.inverse, state.weights, blocks).delete(
@@ -80,7 +83,7 @@ def readers(
                     weighted.view(-1, *weighted.shape[-2:]),
                     strict=True,
                 ):
-                    yield group, Reader(Elimination.of(*one, blocks), members)
+                    yield group, Reader(Elimination.of(*one, blocks), members, len(members) == len(group.units))
 
 
 def removal(count: int, readers: list[Reader]) -> Removal:
@@ -97,10 +100,10 @@ def removal(count: int, readers: list[Reader]) -> Removal:
         if len(going) > 1:
             # Two copies of a channel both score near zero, but the second is dear once the first has gone.
             in_turn = torch.stack([reader.costs(going, count, delete=False) for reader in readers]).sum(0)
-            cheap = in_turn <= 1.5 * scores[going[-1]]
-            cheap[0] = True
+            cheap = in_turn <= 1.5 * scores[going[-1:]]
+            cheap[:1].fill_(True)
             going = going[cheap]
         costs.append(torch.stack([reader.costs(going, count, delete=True) for reader in readers]).sum(0))
         order.append(going)
-        left[going] = False
+        left.index_fill_(0, going, False)
     return Removal(torch.cat(order).cpu(), torch.cat(costs).cpu().double().cumsum(0))

@@ -57,6 +57,7 @@ class Shrinker:
         curves = score_moves(self.subject, self.statistics, self.planner.factorize, self.bars)
         if not self.blind:
             curves.trials.correct_curves(self.subject, self.data.trials, self.bars)
+            curves.expect_repair(self.subject.graph)
         curves.agree(self.subject.team)
         return curves
 

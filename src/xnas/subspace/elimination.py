@@ -41,8 +41,9 @@ class Elimination:
         The remaining blocks close up and keep their order.
         """
         rows = torch.arange(len(self.inverse), device=gone.device).view(-1, self.block)
-        stays = torch.ones(len(rows), dtype=torch.bool, device=gone.device).index_fill_(0, gone, False)
-        deleted, kept = rows[gone].flatten(), rows[stays].flatten()
+        # Sorting finds the blocks that stay without asking a GPU how many they are, as a mask would.
+        staying = torch.zeros_like(rows[:, 0]).index_fill_(0, gone, 1).argsort(stable=True)[: len(rows) - len(gone)]
+        deleted, kept = rows[gone].flatten(), rows[staying].flatten()
         deleted_rows = self.inverse[deleted]
         root = torch.linalg.cholesky_ex(deleted_rows[:, deleted]).L
         lost = torch.linalg.solve_triangular(root, self.weights[deleted], upper=False)
