@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import xnas
 from xnas.graph.factorized import Factorized
+from xnas.structure import calibration
 
 build, _ = SITUATIONS["residual"]
 
@@ -313,3 +314,16 @@ def test_small_versions_of_real_architectures(name, budget, factorize, tmp_path)
     build, x = ARCHITECTURES[name], torch.randn(8, 3, 32, 32)
     result = check_promise(build, settled(build(), x), x, tmp_path, budget, factorize=factorize)
     assert not [frozen for frozen in result.report.frozen if "number changes" in frozen.reason]
+
+
+def test_a_failure_while_measuring_is_not_taken_for_a_missing_derivative(model, x, monkeypatch):
+    record, calls = calibration._record, count()
+
+    def failing_once(*arguments):
+        if next(calls) == 1:
+            raise RuntimeError("device lost")
+        record(*arguments)
+
+    monkeypatch.setattr(calibration, "_record", failing_once)
+    with pytest.raises(RuntimeError, match="device lost"):
+        shrink(model, x, macs=0.5)

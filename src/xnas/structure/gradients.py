@@ -6,7 +6,6 @@ with an error in the layer's output is, on average, what that error costs.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
@@ -52,9 +51,10 @@ def show_gradients(
     waiting: dict[int, Call] = {}
 
     def arrived(position: int, gradient: Tensor) -> None:
-        call = waiting.pop(position)
+        call = waiting[position]
         call.gradient = call.geometry.rows(gradient).nan_to_num(0, 0, 0)
         observe(call)
+        del waiting[position]
 
     def watched(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         y, position = run.execute(op, args, kwargs), run.position
@@ -76,9 +76,14 @@ def show_gradients(
         outputs = [output for output in run.finish() if output.is_floating_point()]
     failed = torch.stack([output.isnan().any() for output in outputs]).any() if outputs else torch.tensor(False)
     outputs = [output for output in outputs if output.requires_grad and output.numel()]
-    # An operation without a derivative ends the pass. The layers that it did not reach are observed without one.
-    with contextlib.suppress(RuntimeError):
+    try:
         torch.autograd.backward(outputs, [_probe(output.detach(), samples, generator) for output in outputs])
+    except RuntimeError as error:
+        # An operation without a derivative ends the pass, and the layers before it are observed without a gradient.
+        # Any other failure would silently give a worse model.
+        in_observer = any(call.gradient is not None for call in waiting.values())
+        if in_observer or isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+            raise
     for call in waiting.values():
         observe(call)
     return failed

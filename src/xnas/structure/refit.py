@@ -27,6 +27,7 @@ from xnas.structure.subject import Subject
 
 _ROWS, _TARGET_VALUES = 48_000, 32_000_000
 _SAMPLES_FOR_REUSED_LAYERS = 128
+_USUAL_WEIGHTS = 250_000
 
 
 class Refit:
@@ -133,7 +134,7 @@ class Refit:
         importance = (
             emphasis.repeat(size) if emphasis is not None and len(emphasis) * size == count else y.new_ones(count)
         )
-        wanted = -(-min(_ROWS, _TARGET_VALUES // len(layer.outputs)) * size // samples)
+        wanted = -(-_rows_for(layer) * size // samples)
         return choose_rows(importance, wanted, self.subject.generator(layer.weight, batch))
 
     def _fit(
@@ -159,6 +160,12 @@ class Refit:
             return matrix[kept][:, kept]
         back = self.turn.outputs[layer].inverse()[kept]
         return back @ matrix @ back.T
+
+
+def _rows_for(layer: Layer) -> int:
+    """Error falls as features / rows, and time rises as weights · rows, so the largest layers get somewhat fewer."""
+    weights = len(layer.inputs) * layer.geometry.taps * len(layer.outputs) / layer.geometry.groups
+    return min(round(_ROWS * min(1, _USUAL_WEIGHTS / weights) ** 0.25), _TARGET_VALUES // len(layer.outputs))
 
 
 def _function(op: Op) -> Callable[[Tensor], Tensor]:
