@@ -7,6 +7,8 @@ import timm
 import torch
 import torchvision
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from networks import SITUATIONS, Lambda, around, conv, head, settled
 from promise import check_promise, macs, outputs, shrink, state
 from sklearn.datasets import load_digits
@@ -15,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import xnas
 from xnas.graph.factorized import Factorized
-from xnas.structure import calibration
+from xnas.structure import calibration, portions
 
 build, _ = SITUATIONS["residual"]
 
@@ -327,3 +329,20 @@ def test_a_failure_while_measuring_is_not_taken_for_a_missing_derivative(model, 
     monkeypatch.setattr(calibration, "_record", failing_once)
     with pytest.raises(RuntimeError, match="device lost"):
         shrink(model, x, macs=0.5)
+
+
+def test_a_costly_model_is_fitted_on_fewer_samples_unless_more_are_asked_for(model, monkeypatch):
+    x = torch.randn(1000, 3, 8, 8)
+    monkeypatch.setattr(portions, "_FIT_MACS", 700 * macs(model, x))
+    assert [shrink(model, x, macs=0.5, max_samples=most).report.samples for most in (None, 1000)] == [700, 900]
+
+
+@given(st.integers(0, 99), st.integers(1, 40))
+def test_chosen_rows_are_distinct_and_stand_for_all_by_importance(seed, wanted):
+    generator = torch.Generator().manual_seed(seed)
+    importance, total = torch.rand(30, generator=generator) + 0.2, torch.zeros(30)
+    for _ in range(200):
+        rows, weights = calibration.choose_rows(importance, wanted, generator)
+        assert len(rows.unique()) == min(wanted, 30)
+        total[rows] += weights / len(rows) / 200
+    assert (total - importance / importance.sum()).abs().sum() < 0.5 / wanted**0.5

@@ -9,6 +9,8 @@ from xnas.structure.subject import Subject
 _HELD_OUT, _CALIBRATION, _TRIALS = 128, 192, 128
 # A sample that gives each layer only one row is cheap, and tells less than an image does.
 _ROWS_FOR_AN_IMAGE = 16
+# Further samples add little, so a CPU fits a costly model on only as many as these MACs pay for.
+_FIT_MACS, _LEAST_FIT = 2.5e12, 600
 
 
 @dataclass
@@ -23,11 +25,13 @@ class Portions:
     """In `fit`, without mirror images."""
 
 
-def apportion(subject: Subject) -> Portions:
+def apportion(subject: Subject, macs: int) -> Portions:
     total = count(subject.batches)
     # Each batch goes to the device once, and not at every stage.
     batches = [replace(batch, inputs=subject.inputs(batch)) for batch in subject.batches]
     fit, held_out = split(batches, total - min(total // 10, _HELD_OUT))
+    if subject.device.type == "cpu" and subject.limit is None:
+        fit = split(fit, max(_LEAST_FIT, round(_FIT_MACS / max(macs, 1))))[0]
     scale = 1 if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
     calibration, rest = split(fit, min(_CALIBRATION * scale, -(-count(fit) * _CALIBRATION // (_CALIBRATION + _TRIALS))))
     trials = split(rest or calibration, _TRIALS * scale)[0]

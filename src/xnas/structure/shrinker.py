@@ -46,7 +46,7 @@ class Shrinker:
         if factorize and not blind:
             add_narrowings(subject.dense, subject.forward, subject.examples, subject.graph)
         self.planner = Planner(subject, factorize, stopwatch)
-        self.data = Portions() if blind else apportion(subject)
+        self.data = Portions() if blind else apportion(subject, self.planner.before.macs)
 
     @cached_property
     def statistics(self) -> dict[str, Statistics] | None:

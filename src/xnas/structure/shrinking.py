@@ -76,7 +76,7 @@ def shrink(  # type: ignore[misc]
         score: "weights" ranks channels by the paper's data-independent score and fits nothing, for when
             `data` is only an example of the input's shape. It loses far more accuracy.
         forward: `forward(model, batch)`, for batches of any other form.
-        max_samples: The most samples to draw from `data`. The default is 1,024, fewer for large inputs.
+        max_samples: The most samples to draw from `data`. The default is 1,024, fewer for large inputs or models.
         seed: Fixes every random choice.
         progress: Show progress on standard error.
         distributed: Under `torchrun`, all processes must call this, and they share the work. Set it to false

@@ -56,7 +56,7 @@ class Subject:
         team: Team | None = None,
         skip_tokens: bool = False,
     ) -> None:
-        self.original, self.seed, self.team = _checked(model), seed, team or Team()
+        self.original, self.limit, self.seed, self.team = _checked(model), limit, seed, team or Team()
         self.dense = clone(self.original, share=True)
         weight = next(parameter for parameter in self.dense.parameters() if parameter.is_floating_point())
         self.device = weight.device
