@@ -76,14 +76,14 @@ def choose_rows(importance: Tensor, wanted: int, generator: torch.Generator) -> 
     return rows, weights / weights.mean()
 
 
-def calibrate(subject: Subject, batches: Sequence[Batch], progress: Progress) -> dict[str, Statistics]:
-    """One forward and one backward pass over the batches."""
+def calibrate(subject: Subject, batches: Sequence[Batch], progress: Progress, effort: int = 1) -> dict[str, Statistics]:
+    """One forward and one backward pass over the batches. With twice the `effort`, each gives twice the rows."""
     samples, player = count(batches), subject.player(subject.dense)
     statistics = {weight: Statistics(samples) for weight, layer in subject.graph.layers.items() if layer.calls}
 
     def observe(size: int, generator: torch.Generator, call: Call) -> None:
         layer = subject.graph.layers[call.weight]
-        _record(statistics[call.weight], layer, call, size, -(-_ROWS * size // samples), generator)
+        _record(statistics[call.weight], layer, call, size, -(-_ROWS * effort**2 * size // samples), generator)
 
     failures = []
     for number, batch in progress.track(subject.team.share(batches), "Calibrating"):

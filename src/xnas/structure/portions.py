@@ -11,6 +11,8 @@ _HELD_OUT, _CALIBRATION, _TRIALS = 128, 192, 128
 _ROWS_FOR_AN_IMAGE = 16
 # Further samples add little, so a CPU fits a costly model on only as many as these MACs pay for.
 _FIT_MACS, _LEAST_FIT = 2.5e12, 600
+# A model this light has little to spare and is quick to run, so its moves are scored on twice the samples.
+_LIGHT_MACS = 6e8
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Portions:
     held_out: list[Batch] = field(default_factory=list)
     samples: int = 0
     """In `fit`, without mirror images."""
+    effort: int = 1
+    """How many times the usual number of samples calibration has."""
 
 
 def apportion(subject: Subject, macs: int) -> Portions:
@@ -32,7 +36,8 @@ def apportion(subject: Subject, macs: int) -> Portions:
     fit, held_out = split(batches, total - min(total // 10, _HELD_OUT))
     if subject.device.type == "cpu" and subject.limit is None:
         fit = split(fit, max(_LEAST_FIT, round(_FIT_MACS / max(macs, 1))))[0]
-    scale = 1 if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
+    effort = 2 if macs < _LIGHT_MACS and count(fit) >= 2 * (_CALIBRATION + _TRIALS) else 1
+    scale = effort if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
     calibration, rest = split(fit, min(_CALIBRATION * scale, -(-count(fit) * _CALIBRATION // (_CALIBRATION + _TRIALS))))
     trials = split(rest or calibration, _TRIALS * scale)[0]
     # A mirror image adds far less than another image would, so they only make up half the usual number.
@@ -42,4 +47,5 @@ def apportion(subject: Subject, macs: int) -> Portions:
         with_mirrors(fit, usual_limit(fit[0]) // 2),
         held_out,
         count(fit),
+        effort,
     )

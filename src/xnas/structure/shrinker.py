@@ -50,7 +50,7 @@ class Shrinker:
 
     @cached_property
     def statistics(self) -> dict[str, Statistics] | None:
-        return None if self.blind else calibrate(self.subject, self.data.calibration, self.bars)
+        return None if self.blind else calibrate(self.subject, self.data.calibration, self.bars, self.data.effort)
 
     @cached_property
     def curves(self) -> Curves:
