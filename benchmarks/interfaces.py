@@ -23,7 +23,7 @@ from xnas.io.card import card_of
 from xnas.io.images import Images, find_images
 
 # The model, its number of photographs, the number of digits for PixelHop++, and the images to restore.
-INPUTS = {"small": ("test_resnet", 30, 2_000, "Set5"), "large": ("regnetx_004", 300, 20_000, "T91")}
+INPUTS = {"small": ("test_resnet", 30, 2_000, "Set5"), "large": ("regnetx_002", 300, 20_000, "T91")}
 TRAINING_MINUTES = 0.1
 
 
@@ -51,6 +51,7 @@ def jobs(data, folder, name, photographs, digits, restored):
     """For each job: its command's arguments, and its call in Python."""
     model, x, mnist = prepared(data, folder, name, photographs, digits)
     labelled, quiet, pictures = (x, torch.arange(len(x))), {"progress": False}, data / "sr" / restored
+    tenth = tuple(each[: len(x) // 10] for each in labelled)
     own = partial(xnas.load, folder / "sr")
 
     def restructure():
@@ -72,7 +73,7 @@ def jobs(data, folder, name, photographs, digits, restored):
         "restructure": (None, restructure),
         "learn, one epoch": (
             "learn model --data images --macs 0.7 --epochs 1 -o learnt",
-            lambda: xnas.learn(model, labelled, (x[: len(x) // 10], labelled[1][: len(x) // 10]), macs=0.7, epochs=1),
+            lambda: xnas.learn(model, labelled, tenth, macs=0.7, epochs=1, **quiet),
         ),
         "save": (None, lambda: xnas.save(model, folder / "again")),
         "load": (None, lambda: xnas.load(folder / "small")),
