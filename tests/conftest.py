@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 from hypothesis import settings
+from toy import cnn, digits, trained
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -14,3 +15,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    return digits()
+
+
+@pytest.fixture(scope="session")
+def dense(data):
+    torch.manual_seed(0)
+    return trained(cnn(), data[0])

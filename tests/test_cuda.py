@@ -9,7 +9,7 @@ from networks import SITUATIONS, settled
 from PIL import Image
 from promise import macs, outputs, shrink
 from sklearn.datasets import load_digits, load_sample_images
-from toy import accuracy, cnn, digits, mlp, trained
+from toy import accuracy, cnn, mlp, trained
 
 import xnas
 from xnas.graph.tape import leaves, named_tensors
@@ -32,14 +32,8 @@ def error(small, model, x):
 
 
 @pytest.fixture(scope="module")
-def data():
-    return digits()
-
-
-@pytest.fixture(scope="module")
-def dense(data):
-    torch.manual_seed(0)
-    return trained(cnn(), data[0]).cuda()
+def dense(dense):
+    return copy.deepcopy(dense).cuda()
 
 
 @pytest.mark.parametrize("name", sorted(SITUATIONS.keys() - CPU_ONLY))

@@ -5,6 +5,7 @@ import time
 from itertools import count, pairwise
 
 import pytest
+import timm
 import torch
 from promise import macs, state
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from toy import accuracy, cnn, mlp
 
 import xnas
+from xnas.graph.tokens import LeadingTokensLinear
 from xnas.learning import run, search
 
 
@@ -204,6 +206,20 @@ def test_nan_stops_the_run_and_keeps_the_last_good_model(data):
     with pytest.raises(xnas.TrainingError, match="NaN") as raised:
         learn(mlp(), *data, epochs=5, steps=0, loss=loss)
     assert accuracy(raised.value.model, data[1]) > 60
+
+
+def test_a_transformer_reaches_about_as_far_as_by_shrink_and_skips_unread_tokens():
+    sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 1, "num_classes": 3}
+    model, pair = timm.create_model("vit_tiny_patch16_224", **sizes), (torch.randn(48, 3, 16, 16), torch.arange(48) % 3)
+    floors = []
+    for attempt in (lambda: xnas.shrink(model, pair, macs=1e-6), lambda: learn(model, pair, pair, macs=1e-6)):
+        with pytest.raises(xnas.BudgetError) as refusal:
+            attempt()
+        floors.append(refusal.value.smallest)
+    assert floors[0] <= floors[1] < 1.05 * floors[0]
+    small = learn(model, pair, pair, macs=0.6, epochs=1).model
+    assert any(isinstance(module, LeadingTokensLinear) for module in small.modules())
+    assert macs(small, pair[0]) <= 0.6 * macs(model, pair[0])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from xnas.graph.geometry import Geometry
 from xnas.graph.tokens import LeadingTokensLinear
 
 Kind = Literal["channel", "spatial"]
@@ -86,17 +87,12 @@ def _channel_pair(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
     return first, _CONVOLUTIONS[len(layer.kernel_size) - 1](rank, layer.out_channels, 1, device="meta")
 
 
-def _spatial_pair(layer: nn.Conv2d, rank: int) -> tuple[nn.Module, nn.Module]:
-    def along(axis: int, inputs: int, outputs: int) -> nn.Conv2d:
-        def only(pair: Any, neutral: int) -> Any:
-            return pair if isinstance(pair, str) else ((pair[0], neutral), (neutral, pair[1]))[axis]
+def _spatial_pair(layer: Any, rank: int) -> tuple[nn.Module, nn.Module]:
+    named = layer.padding if isinstance(layer.padding, str) else None
+    down, across = Geometry(layer.kernel_size, layer.stride, (0, 0) if named else layer.padding, layer.dilation).axes()
 
-        geometry = (
-            only(layer.kernel_size, 1),
-            only(layer.stride, 1),
-            only(layer.padding, 0),
-            only(layer.dilation, 1),
-        )
-        return nn.Conv2d(inputs, outputs, *geometry, padding_mode=layer.padding_mode, device="meta")
+    def along(axis: Any, inputs: int, outputs: int) -> nn.Conv2d:
+        settings = axis.kernel, axis.stride, named or axis.padding, axis.dilation
+        return nn.Conv2d(inputs, outputs, *settings, padding_mode=layer.padding_mode, device="meta")
 
-    return along(0, layer.in_channels, rank), along(1, rank, layer.out_channels)
+    return along(down, layer.in_channels, rank), along(across, rank, layer.out_channels)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from xnas.graph.geometry import Geometry
-from xnas.graph.tape import Forward, Op, Slot, Tape, leaves, record, substitute
+from xnas.graph.tape import Forward, Op, Slot, Tape, leaves, named_tensors, record, substitute
 
 Execute = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 """Carries out an operation on real arguments."""
@@ -98,6 +98,16 @@ class Player:
         self._latest: dict[Any, Tape] = {}
         self._settled: dict[Any, Tape] = {}
         self._execute: Execute | None = None
+
+    @cached_property
+    def _tensors(self) -> dict[str, Tensor]:
+        return named_tensors(self.model)
+
+    def write(self, owner: dict[str, Tensor], values: dict[str, Tensor]) -> None:
+        """Change tensors in the model that this one was copied from, and here, since buffers are not shared."""
+        for name, value in values.items():
+            for tensors in (owner, self._tensors):
+                tensors[name].copy_(value)
 
     def tape(self, batch: Any) -> Tape:
         key = tuple((tensor.shape, tensor.dtype) for tensor in leaves(batch))

@@ -18,7 +18,6 @@ from torch import nn
 
 from xnas.errors import DataError
 from xnas.graph.cloning import clone, match_original
-from xnas.graph.heads import add_narrowings
 from xnas.graph.tape import Forward, named_tensors
 from xnas.io.files import PathLike
 from xnas.io.samples import fingerprint
@@ -210,8 +209,6 @@ def undisturbed(seed: int) -> Iterator[None]:
 
 def _reachable(subject: Subject, macs: Budget | None, params: Budget | None, factorize: bool) -> Cost:
     bound = bounds(macs, 1 if macs is None and params is None else params, original_size(subject), EITHER)
-    if factorize:
-        add_narrowings(subject.dense, subject.forward, subject.examples, subject.graph)
     Planner(subject, factorize).check_reach(bound)
     return bound
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from xnas.graph.channels import Layer
 from xnas.graph.geometry import Geometry
 from xnas.io.batches import Batch, count
 from xnas.report.progress import Progress
-from xnas.structure.gradients import Call, refuse_nan, show_gradients
+from xnas.structure.gradients import Call, Observer, show_gradients
 from xnas.structure.subject import Subject
 from xnas.subspace.moments import Moments
 
@@ -78,19 +78,16 @@ def choose_rows(importance: Tensor, wanted: int, generator: torch.Generator) -> 
 
 def calibrate(subject: Subject, batches: Sequence[Batch], progress: Progress, effort: int = 1) -> dict[str, Statistics]:
     """One forward and one backward pass over the batches. With twice the `effort`, each gives twice the rows."""
-    samples, player = count(batches), subject.player(subject.dense)
+    samples = count(batches)
     statistics = {weight: Statistics(samples) for weight, layer in subject.graph.layers.items() if layer.calls}
 
-    def observe(size: int, generator: torch.Generator, call: Call) -> None:
-        layer = subject.graph.layers[call.weight]
-        _record(statistics[call.weight], layer, call, size, -(-_ROWS * effort**2 * size // samples), generator)
+    def observer_for(batch: Batch, generator: torch.Generator) -> Observer:
+        wanted = -(-_ROWS * effort**2 * batch.size // samples)
+        layers = subject.graph.layers
+        return lambda call: _record(statistics[call.weight], layers[call.weight], call, batch.size, wanted, generator)
 
-    failures = []
-    for number, batch in progress.track(subject.team.share(batches), "Calibrating"):
-        generator = subject.generator("calibration", number)
-        watch, inputs = partial(observe, batch.size, generator), subject.inputs(batch)
-        failures.append((show_gradients(player, inputs, batch.size, statistics, watch, generator), inputs))
-    refuse_nan(player, failures)
+    shown = progress.track(subject.team.share(batches), "Calibrating")
+    show_gradients(subject, shown, statistics, observer_for, "calibration")
     for weight, own in statistics.items():
         statistics[weight] = reduce(Statistics.merge, subject.team.gather(own, subject.device))
     return statistics

@@ -39,21 +39,18 @@ def connect(
     if len(pieces) < 4:
         return
     player = objective.subject.player(model)
-    # The replayed copy shares the model's parameters, but has buffers of its own.
-    copies = [named_tensors(each) for each in (model, player.model)]
+    tensors = named_tensors(model)
 
     def losses(batches: Sequence[Batch]) -> Tensor:
         return objective.losses(player, batches).nan_to_num(torch.inf)
 
     def move(length: float) -> None:
-        for name, step in steps.items():
-            for tensors in copies:
-                tensors[name].copy_(start[name] + length * step)
+        player.write(tensors, {name: start[name] + length * step for name, step in steps.items()})
 
     before, on_fit, first = losses(pieces), losses(fit).sum(), 0
     for _ in range(rounds):
         steps, slope = _steps(player, readers, objective, fit, generator, progress)
-        start = {name: copies[0][name].clone() for name in steps}
+        start = {name: tensors[name].clone() for name in steps}
         # No useful step is longer than the one that would take a parabola down to zero.
         longest = 2 * float(before.sum().abs()) / count(pieces) / max(slope, 1e-30)
         best, after = None, before

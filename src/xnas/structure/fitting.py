@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from xnas.subspace.moments import Moments
 _CHUNK_ROWS = 1200
 # An activation passes about half of an error, so a step twice as long is about right.
 _ACTIVATION_STEPS, _STEP_LENGTH = 2, 2.0
+# An error is noisy if the inputs leave this share of it unexplained.
+_NOISY = 0.25
 
 
 @dataclass
@@ -29,6 +32,14 @@ class Activation:
     """How far each channel's drive moves when the layer's output moves by one."""
     drive: Tensor
     """What the function gets from the chosen rows in the dense model."""
+
+
+@dataclass
+class Lost:
+    """What the removed inputs gave to the chosen rows in the dense model: `values`, times `weight` if there is one."""
+
+    values: Tensor
+    weight: Tensor | None
 
 
 @dataclass
@@ -44,6 +55,7 @@ class Observation:
     target: Tensor
     """What the weights should make of the chosen rows, before the bias."""
     activation: Activation | None = None
+    lost: Lost | None = None
 
 
 @dataclass
@@ -60,7 +72,10 @@ def reciprocal(gain: Tensor) -> Tensor:
 
 
 class LayerFit:
-    """Ridge regression towards the old weights. `limit` is the kind, the rank and S of a factorisation."""
+    """Ridge regression towards the old weights. `limit` is the kind, the rank and S of a factorisation.
+
+    `caution` adds to the ridge, as in `ridge`.
+    """
 
     def __init__(
         self,
@@ -68,10 +83,11 @@ class LayerFit:
         weight: Tensor,
         intercept: bool,
         limit: tuple[Kind, int, Tensor] | None,
+        caution: float,
         team: Team,
     ) -> None:
         self.observations, self.intercept, self.limit, self.team = observations, intercept, limit, team
-        self.geometry = observations[0].geometry
+        self.geometry, self.caution = observations[0].geometry, caution
         self.old, self.parts = split_weight(self.geometry, weight)
         self.matrices = list(self.old)
         self.grams: list[Tensor] = []
@@ -95,26 +111,49 @@ class LayerFit:
         return fitted
 
     def _regress(self, index: int) -> None:
-        """Fit one part of the input to what the other parts leave unexplained."""
-        moments = Moments()
+        """Fit one part of the input to what the other parts leave unexplained, or else to what was lost."""
+        moments, old = Moments(), self.old[index]
+        local = all(seen.lost for seen in self.observations)
         for chunk in self._chunks():
-            target = self._grouped(torch.cat([seen.target for seen in chunk]))
+            if local:
+                target = torch.cat([seen.lost.values for seen in chunk if seen.lost])
+            else:
+                target = self._grouped(torch.cat([seen.target for seen in chunk]))
             for other in set(range(len(self.parts))) - {index}:
                 target -= self._read(chunk, other) @ self.matrices[other]
             moments.update(self._read(chunk, index), target, torch.cat([seen.weights for seen in chunk]))
         moments = self.team.merge(moments, target.device)
         gram, cross = (products(self.intercept).div_(moments.count) for products in (moments.xx, moments.xy))
-        # Unequal weights make the rows worth fewer.
-        spread = self.team.sum(torch.cat([seen.weights for seen in self.observations]).square().sum())
-        self.pull, self.count = ridge(gram, moments.mean_x, moments.count**2 / spread).unsqueeze(-1), moments.count
+        error = moments.yy(self.intercept).sum() / moments.count
+        if not local:
+            # From here on, the target is what the old weights miss.
+            explained = gram @ old
+            error, cross = error + (old * (explained - 2 * cross)).sum(), cross - explained
+        self.pull = self._ridge(gram, cross, error, moments).unsqueeze(-1)
         gram.diagonal(dim1=-2, dim2=-1).add_(self.pull.squeeze(-1))
-        self.mean_output = moments.mean_y.unsqueeze(-2) + sum(
-            mean @ matrix for mean, matrix in zip(self.means, self.matrices, strict=False)
-        )
+        self.count, self.mean_output = moments.count, moments.mean_y.unsqueeze(-2)
+        self.mean_output = self.mean_output + sum(map(torch.matmul, self.means, self.matrices))
         self.means.append(moments.mean_x.unsqueeze(-2))
         self.grams.append(gram)
         self.roots.append(torch.linalg.cholesky(gram))
-        self.matrices[index] = torch.cholesky_solve(cross + self.pull * self.old[index], self.roots[-1])
+        change = torch.cholesky_solve(cross, self.roots[-1])
+        if lost := self.observations[0].lost if local else None:
+            if lost.weight is not None:
+                change, self.mean_output = change @ lost.weight, self.mean_output @ lost.weight
+            self.mean_output = self.mean_output + self.means[0] @ old
+        self.matrices[index] = old + change
+
+    def _ridge(self, gram: Tensor, cross: Tensor, error: Tensor, moments: Moments) -> Tensor:
+        """Caution is for noise. It fades if the inputs explain nearly all of the error, as copies of lost ones do."""
+        # Unequal weights make the rows worth fewer.
+        spread = self.team.sum(torch.cat([seen.weights for seen in self.observations]).square().sum())
+        pull = partial(ridge, gram, moments.mean_x, moments.count**2 / spread)
+        if not cross.numel():
+            return pull(self.caution)
+        bold = gram.clone()
+        bold.diagonal(dim1=-2, dim2=-1).add_(pull())
+        explained = torch.linalg.solve_triangular(torch.linalg.cholesky(bold), cross, upper=False).square().sum()
+        return pull(self.caution * ((1 - explained / error) / _NOISY).nan_to_num(1).clamp(0, 1).square())
 
     def _within_limit(self, moved: list[Tensor] | None) -> Fitted:
         factors, weight = None, join_weight(self.geometry, self.matrices)
@@ -130,12 +169,16 @@ class LayerFit:
         This stops the fit from spending itself on values that a ReLU throws away.
         """
         [matrix], _ = split_weight(self.geometry, fitted.weight)
+        chain = [matrix]
+        if fitted.factors and self.limit and self.limit[0] == "channel":
+            chain = [self.geometry.matrix(fitted.factors[0])[0], fitted.factors[1].flatten(1).T]
         cross, mean = torch.zeros_like(matrix), torch.zeros_like(self.mean_output)
         for chunk in self._chunks():
             activations = [seen.activation for seen in chunk if seen.activation]
             function, gain = activations[0].function, activations[0].gain
             x, drive = self._read(chunk, 0), torch.cat([activation.drive for activation in activations])
-            miss = (x @ matrix).movedim(-2, 0).flatten(1).sub_(torch.cat([seen.target for seen in chunk]))
+            output = reduce(torch.matmul, chain, x).movedim(-2, 0).flatten(1)
+            miss = output.sub_(torch.cat([seen.target for seen in chunk]))
             actual = function(torch.addcmul(drive, miss.add_(fitted.offset), gain))
             weights = torch.cat([seen.weights for seen in chunk]).unsqueeze(1)
             error = self._grouped(function(drive).sub_(actual).mul_(weights))

@@ -6,7 +6,7 @@ with an error in the layer's output is, on average, what that error costs.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,8 @@ from xnas.errors import DataError
 from xnas.graph.geometry import Geometry, layer_calls
 from xnas.graph.replay import Player, Run
 from xnas.graph.tape import Op, leaves
+from xnas.io.batches import Batch
+from xnas.structure.subject import Subject
 
 _TOP_PROBABILITY = 0.5
 
@@ -35,18 +37,34 @@ class Call:
     """As rows. None if no gradient got this far."""
 
 
-def show_gradients(
-    player: Player,
-    inputs: Any,
-    samples: int,
-    weights: Collection[str],
-    observe: Callable[[Call], None],
-    generator: torch.Generator,
-) -> Tensor:
-    """One forward and one backward pass over a batch. Each call of these layers is observed once.
+Observer = Callable[[Call], None]
 
-    Returns whether the output holds NaN, for `refuse_nan`: asking now would make the host wait for a GPU.
-    """
+
+def show_gradients(
+    subject: Subject,
+    batches: Iterable[tuple[int, Batch]],
+    weights: Collection[str],
+    observer_for: Callable[[Batch, torch.Generator], Observer],
+    purpose: str,
+) -> None:
+    """One forward and one backward pass over each numbered batch. Each call of these layers is observed once."""
+    player, failures = subject.player(subject.dense), []
+    for number, batch in batches:
+        inputs, generator = subject.inputs(batch), subject.generator(purpose, number)
+        failed = _show_batch(player, inputs, batch.size, weights, observer_for(batch, generator), generator)
+        failures.append((failed, inputs))
+        # A GPU is asked only at the end, so that the host need not wait for it.
+        if failed.is_cpu and failed:
+            break
+    for failed, inputs in failures:
+        if failed:
+            raise _nan_error(player.start(inputs))
+
+
+def _show_batch(
+    player: Player, inputs: Any, samples: int, weights: Collection[str], observe: Observer, generator: torch.Generator
+) -> Tensor:
+    """Returns whether the output holds NaN."""
     run = player.start(inputs)
     waiting: dict[int, Call] = {}
 
@@ -104,13 +122,6 @@ def _probe(output: Tensor, samples: int, generator: torch.Generator) -> Tensor:
     top = _TOP_PROBABILITY + (1 - _TOP_PROBABILITY) / output.shape[1]
     best = (softened.amax(-1).mean(-1) - top).abs().argmin(0, keepdim=True)
     return softened[best][0].sqrt() * signs / spread
-
-
-def refuse_nan(player: Player, failures: list[tuple[Tensor, Any]]) -> None:
-    """Takes what `show_gradients` returned for each batch, with that batch's inputs."""
-    for failed, inputs in failures:
-        if failed:
-            raise _nan_error(player.start(inputs))
 
 
 def _nan_error(run: Run) -> DataError:

@@ -10,7 +10,7 @@ from xnas.io.batches import Batch, split
 from xnas.structure.subject import Subject
 from xnas.subspace.moments import Moments
 
-_SAMPLES = 128
+_SAMPLES = 64
 _STATE = ("weight", "bias", "running_mean", "running_var")
 
 

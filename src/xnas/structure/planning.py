@@ -9,6 +9,7 @@ from torch import nn
 from xnas.errors import BudgetError
 from xnas.graph.cloning import clone
 from xnas.graph.factorized import Factorized
+from xnas.graph.heads import add_narrowings
 from xnas.graph.labels import Cause
 from xnas.graph.plan import Plan
 from xnas.report.data import Size
@@ -27,9 +28,13 @@ _CLOSE_ENOUGH, _TRIES = 0.95, 5
 
 
 class Planner:
-    """A budget for time needs a stopwatch."""
+    """A budget for time needs a stopwatch. Narrowing heads is a factorisation that needs data, so not if `blind`."""
 
-    def __init__(self, subject: Subject, factorize: bool, stopwatch: Stopwatch | None = None) -> None:
+    def __init__(
+        self, subject: Subject, factorize: bool, stopwatch: Stopwatch | None = None, blind: bool = False
+    ) -> None:
+        if factorize and not blind:
+            add_narrowings(subject.dense, subject.forward, subject.examples, subject.graph)
         self.subject, self.factorize, self.stopwatch = subject, factorize, stopwatch
         self.before = original_size(subject)
         # Folding a parametrisation has already taken some parameters away.

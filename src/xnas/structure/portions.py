@@ -11,6 +11,8 @@ _HELD_OUT, _CALIBRATION, _TRIALS = 128, 192, 128
 _ROWS_FOR_AN_IMAGE = 16
 # Further samples add little, so a CPU fits a costly model on only as many as these MACs pay for.
 _FIT_MACS, _LEAST_FIT = 2.5e12, 600
+# It also takes fewer rows from each, since rows of other samples are worth more than further rows of the same.
+_ALL_ROWS_MACS, _LEAST_ROW_SHARE = 2e9, 0.5
 # A model this light has little to spare and is quick to run, so its moves are scored on twice the samples.
 _LIGHT_MACS = 6e8
 
@@ -27,6 +29,8 @@ class Portions:
     """In `fit`, without mirror images."""
     effort: int = 1
     """How many times the usual number of samples calibration has."""
+    row_share: float = 1
+    """The share of the usual number of rows that each layer is fitted on."""
 
 
 def apportion(subject: Subject, macs: int) -> Portions:
@@ -34,7 +38,9 @@ def apportion(subject: Subject, macs: int) -> Portions:
     # Each batch goes to the device once, and not at every stage.
     batches = [replace(batch, inputs=subject.inputs(batch)) for batch in subject.batches]
     fit, held_out = split(batches, total - min(total // 10, _HELD_OUT))
+    row_share = 1.0
     if subject.device.type == "cpu" and subject.limit is None:
+        row_share = min(1, max(_LEAST_ROW_SHARE, _ALL_ROWS_MACS / max(macs, 1)))
         fit = split(fit, max(_LEAST_FIT, round(_FIT_MACS / max(macs, 1))))[0]
     effort = 2 if macs < _LIGHT_MACS and count(fit) >= 2 * (_CALIBRATION + _TRIALS) else 1
     scale = effort if any(layer.rows > 1 for layer in subject.graph.layers.values()) else _ROWS_FOR_AN_IMAGE
@@ -48,4 +54,5 @@ def apportion(subject: Subject, macs: int) -> Portions:
         held_out,
         count(fit),
         effort,
+        row_share,
     )

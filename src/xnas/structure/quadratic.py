@@ -14,7 +14,7 @@ from xnas.graph.geometry import Geometry
 from xnas.structure.calibration import Statistics, parts
 
 # All three are shares of a matrix's own diagonal, so that no scale matters.
-_RIDGE, _RIDGE_FOR_FEW_ROWS, _SENSITIVITY_RIDGE = 0.02, 0.3, 0.05
+_RIDGE, _RIDGE_FOR_FEW_ROWS, _SENSITIVITY_RIDGE = 0.02, 0.3, 0.3
 
 
 @dataclass
@@ -88,12 +88,15 @@ class Quadratic:
         )
 
 
-def ridge(gram: Tensor, mean: Tensor, rows: float | Tensor) -> Tensor:
-    """The diagonal that pulls a fit towards the old weights: more where rows are few for the features."""
+def ridge(gram: Tensor, mean: Tensor, rows: float | Tensor, caution: float | Tensor = 0) -> Tensor:
+    """The diagonal that pulls a fit towards the old weights: more where rows are few for the features.
+
+    `caution` is a further share of G's diagonal for each feature.
+    """
     energy = gram.diagonal(dim1=-2, dim2=-1)
     # Features that never varied keep their weights, whatever rounding has left in the products.
     floor = 1e-3 * energy.mean(-1, keepdim=True) + 1e-6 * mean.square() + torch.finfo(gram.dtype).tiny ** 0.5
-    return (_RIDGE + _RIDGE_FOR_FEW_ROWS * gram.shape[-1] / rows) * (energy + floor)
+    return (_RIDGE + (_RIDGE_FOR_FEW_ROWS / rows + caution) * gram.shape[-1]) * (energy + floor)
 
 
 def sensitivity(statistics: Statistics) -> Tensor:

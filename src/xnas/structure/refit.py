@@ -4,7 +4,7 @@ really gets, and so repairs the layers before it.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -16,18 +16,23 @@ from xnas.graph.geometry import Geometry, layer_calls
 from xnas.graph.replay import Run
 from xnas.graph.tape import Op, named_tensors
 from xnas.graph.turning import Turn
-from xnas.io.batches import Batch, split
+from xnas.io.batches import count, split
 from xnas.io.team import Team
 from xnas.report.progress import Progress
-from xnas.structure.calibration import Statistics, choose_rows
-from xnas.structure.fitting import Activation, LayerFit, Observation, reciprocal
+from xnas.structure.calibration import Statistics, choose_rows, parts
+from xnas.structure.fitting import Activation, LayerFit, Lost, Observation, reciprocal
 from xnas.structure.lockstep import Lockstep
+from xnas.structure.portions import Portions
 from xnas.structure.quadratic import sensitivity
 from xnas.structure.subject import Subject
 
 _ROWS, _TARGET_VALUES = 48_000, 32_000_000
 _SAMPLES_FOR_REUSED_LAYERS = 128
 _USUAL_WEIGHTS = 250_000
+# The ridge for each feature and independent row: in a layer that has all its inputs, and in one that is factorised.
+_CAUTION, _CAUTION_FOR_FACTORS = 8.0, 0.4
+# Losing this share of its inputs halves a layer's caution.
+_SLIGHT_CUT = 0.05
 
 
 class Refit:
@@ -40,15 +45,14 @@ class Refit:
         stays: Tensor,
         turn: Turn,
         statistics: dict[str, Statistics],
-        batches: Sequence[Batch],
+        data: Portions,
     ) -> None:
-        self.subject, self.stays, self.statistics, self.batches = subject, stays, statistics, batches
+        self.subject, self.stays, self.statistics, self.data = subject, stays, statistics, data
         # Every member of a team must see every layer. Where that is in doubt, each does all the work.
-        shared = len(batches) >= subject.team.size and not any(each.tape.branches for each in subject.examples)
+        shared = len(data.fit) >= subject.team.size and not any(each.tape.branches for each in subject.examples)
         self.team, self.turn = subject.team if shared else Team(), turn
-        self.lockstep = Lockstep(subject, student, self.team.share(batches))
-        # The replayed copy shares the student's parameters, but has buffers of its own.
-        self.copies = [named_tensors(model) for model in (student, self.lockstep.players[1].model)]
+        self.lockstep = Lockstep(subject, student, self.team.share(data.fit))
+        self.tensors, self.dense_tensors = named_tensors(student), named_tensors(subject.dense)
         self.sinks = subject.sinks()
         self._channels: dict[Layer, list[Tensor]] = {}
 
@@ -82,8 +86,9 @@ class Refit:
         samples = sum(self.team.gather(sum(pair.size for pair in arrived)))
         outputs, turn = self._kept(layer)[1], self.turn.outputs.get(layer)
         turn = None if turn is None else turn[:, outputs]
+        gone, gone_weight = self._gone(layer)
         for number, size, teacher, student in arrived:
-            op = student.tape.ops[student.position]
+            op, x = student.tape.ops[student.position], teacher[teacher.tape.ops[teacher.position].inputs[0]]
             geometry, bias, y = Geometry.of(op, student.tape), _bias(student), teacher.step()
             rows, weights = self._choose(layer, y, number, size, samples)
             target = geometry.rows(y)[rows]
@@ -97,6 +102,7 @@ class Refit:
                 actual = sinks[1].rows(student[sinks[1].shortcut])[rows]
                 target += (ideal - actual) * reciprocal(gain)
             if sinks[0].activation is not None and sinks[1].activation is not None:
+                seen.lost = None if gone_weight is None else _lost(seen, x, gone, gone_weight)
                 teacher.advance(sinks[0].activation)
                 drive = teacher[teacher.tape.ops[teacher.position].inputs[0]]
                 function = _function(student.tape.ops[sinks[1].activation])
@@ -105,7 +111,7 @@ class Refit:
 
     def _observe_reused(self, layer: Layer) -> Iterator[Observation]:
         """Later calls depend on this very fit, so all calls are fitted on the dense model's inputs."""
-        batches = split(self.batches, _SAMPLES_FOR_REUSED_LAYERS)[0]
+        batches = split(self.data.fit, _SAMPLES_FOR_REUSED_LAYERS)[0]
         samples = sum(batch.size for batch in batches) * layer.calls
         inputs, outputs = self._kept(layer)
         for number, batch in enumerate(batches):
@@ -129,29 +135,45 @@ class Refit:
             self._channels[layer] = [each.nonzero()[:, 0].to(self.subject.device) for each in counts]
         return self._channels[layer]
 
+    def _gone(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
+        """The input channels that go and, for a plain layer, their weights as `(features, kept outputs)`."""
+        gone = (~self.subject.graph.counts(layer, self.stays)[0].bool()).nonzero()[:, 0].to(self.subject.device)
+        wide = len(parts(layer.geometry, len(layer.inputs) - len(gone))) > 1
+        if wide or layer.geometry.groups > 1 or layer in self.turn.inputs or layer in self.turn.outputs:
+            return gone, None
+        by_tap = layer.geometry.matrix(self.dense_tensors[layer.weight])[0].unflatten(0, (layer.geometry.taps, -1))
+        return gone, by_tap[:, gone][..., self._kept(layer)[1]].flatten(0, 1)
+
+    def _caution(self, layer: Layer, factorized: bool) -> float:
+        """The positions of one sample err alike, so a fit can learn samples by heart from very many rows.
+
+        They count as their square root. The less a layer has lost, the less reason it has to move.
+        """
+        cut = 0 if layer.whole_groups else 1 - len(self._kept(layer)[0]) / len(layer.inputs)
+        caution = _CAUTION_FOR_FACTORS if factorized else _CAUTION / (1 + cut / _SLIGHT_CUT)
+        return caution / (count(self.data.fit) * max(layer.rows, 1) ** 0.5)
+
     def _choose(self, layer: Layer, y: Tensor, batch: object, size: int, samples: int) -> tuple[Tensor, Tensor]:
-        count, emphasis = y.numel() // len(layer.outputs), self.statistics[layer.weight].emphasis
-        importance = (
-            emphasis.repeat(size) if emphasis is not None and len(emphasis) * size == count else y.new_ones(count)
-        )
-        wanted = -(-_rows_for(layer) * size // samples)
+        rows, emphasis = y.numel() // len(layer.outputs), self.statistics[layer.weight].emphasis
+        known = emphasis is not None and len(emphasis) * size == rows
+        importance = emphasis.repeat(size) if emphasis is not None and known else y.new_ones(rows)
+        wanted = -(-round(_rows_for(layer) * self.data.row_share) * size // samples)
         return choose_rows(importance, wanted, self.subject.generator(layer.weight, batch))
 
     def _fit(
         self, layer: Layer, observations: list[Observation], factor: tuple[Kind, int] | None
     ) -> tuple[Tensor, Tensor] | None:
-        tensors, team = self.copies[0], self.team if layer.calls == 1 else Team()
+        tensors, team = self.tensors, self.team if layer.calls == 1 else Team()
         intercept = self.sinks[layer.weight].intercept
         if intercept and intercept[0].rpartition(".")[0] in self.subject.keep:
             intercept = None
         limit = factor and (*factor, self._sensitivity(layer))
-        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit, team).solve()
+        caution = self._caution(layer, factor is not None)
+        fitted = LayerFit(observations, tensors[layer.weight], intercept is not None, limit, caution, team).solve()
         values = {layer.weight: fitted.weight}
         if intercept is not None:
             values[intercept[0]] = tensors[intercept[0]] + intercept[1] * fitted.offset
-        for copy in self.copies:
-            for name, value in values.items():
-                copy[name].copy_(value)
+        self.lockstep.players[1].write(tensors, values)
         return fitted.factors
 
     def _sensitivity(self, layer: Layer) -> Tensor:
@@ -166,6 +188,14 @@ def _rows_for(layer: Layer) -> int:
     """Error falls as features / rows, and time rises as weights · rows, so the largest layers get somewhat fewer."""
     weights = len(layer.inputs) * layer.geometry.taps * len(layer.outputs) / layer.geometry.groups
     return min(round(_ROWS * min(1, _USUAL_WEIGHTS / weights) ** 0.25), _TARGET_VALUES // len(layer.outputs))
+
+
+def _lost(seen: Observation, x: Tensor, gone: Tensor, weight: Tensor) -> Lost:
+    """In whichever form has fewer columns. `x` is the dense model's input."""
+    if not len(gone):
+        return Lost(seen.target[:, :0], weight)
+    [values] = seen.geometry.patches(x.index_select(seen.geometry.channel_dim, gone), seen.shape, seen.rows)
+    return Lost(values, weight) if len(weight) < weight.shape[1] else Lost(values @ weight, None)
 
 
 def _function(op: Op) -> Callable[[Tensor], Tensor]:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from xnas.errors import ModelError
 from xnas.graph.cloning import clone
-from xnas.graph.heads import add_narrowings
 from xnas.graph.tape import leaves, named_tensors, substitute
 from xnas.graph.turning import Turn
 from xnas.report.data import Report
@@ -43,9 +42,7 @@ class Shrinker:
         stopwatch: Stopwatch | None = None,
     ) -> None:
         self.subject, self.bars, self.blind = subject, bars, blind
-        if factorize and not blind:
-            add_narrowings(subject.dense, subject.forward, subject.examples, subject.graph)
-        self.planner = Planner(subject, factorize, stopwatch)
+        self.planner = Planner(subject, factorize, stopwatch, blind)
         self.data = Portions() if blind else apportion(subject, self.planner.before.macs)
 
     @cached_property
@@ -79,7 +76,7 @@ class Shrinker:
         if self.statistics is None:
             _put_in_factors(subject, student, allocation, {})
         elif allocation.changes:
-            refit = Refit(subject, student, stays, turn, self.statistics, self.data.fit)
+            refit = Refit(subject, student, stays, turn, self.statistics, self.data)
             _put_in_factors(subject, student, allocation, refit.run(allocation.factors, self.bars))
             match_batch_norms(subject, student, self.data.fit)
         subject.team.adopt(named_tensors(student).values(), subject.device)

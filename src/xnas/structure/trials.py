@@ -25,7 +25,7 @@ from xnas.report.progress import Progress
 from xnas.structure.calibration import parts, patches
 from xnas.structure.costs import even_rank
 from xnas.structure.factoring import factoring
-from xnas.structure.gradients import Call, refuse_nan, show_gradients
+from xnas.structure.gradients import Call, Observer, show_gradients
 from xnas.structure.narrowing import Bases
 from xnas.structure.quadratic import Quadratic, split_weight
 from xnas.structure.removal import Removal, feature_units
@@ -123,13 +123,13 @@ class Trials:
                 x = x.reshape(geometry.groups, *by_sample, x.shape[-1]).transpose(0, 1)
                 effects.index_add_(1, numbers[call.weight], (x.mT @ gradient).flatten(1) @ changes.flatten(1).T)
 
-        player, effects, failures = subject.player(subject.dense), [], []
-        for number, batch in progress.track(subject.team.share(batches), "Trying moves"):
+        def observer_for(batch: Batch, _: torch.Generator) -> Observer:
             effects.append(torch.zeros(batch.size, len(self._points), dtype=subject.dtype, device=subject.device))
-            inputs, generator = subject.inputs(batch), subject.generator("trials", number)
-            failed = show_gradients(player, inputs, batch.size, stacked, partial(observe, effects[-1]), generator)
-            failures.append((failed, inputs))
-        refuse_nan(player, failures)
+            return partial(observe, effects[-1])
+
+        effects: list[Tensor] = []
+        shown = progress.track(subject.team.share(batches), "Trying moves")
+        show_gradients(subject, shown, stacked, observer_for, "trials")
         return torch.cat([each for share in subject.team.gather(effects, subject.device) for each in share])
 
 
