@@ -38,8 +38,9 @@ from xnas.structure.curves import score_moves
 from xnas.structure.shrinker import Shrinker
 from xnas.structure.subject import Subject, isolated
 
-CASES = """resnet50.tv_in1k:0.5:L2,Taylor resnet18.a1_in1k:0.5:uniform,L2,Taylor cifar10_resnet56:0.5:uniform,L2,Taylor
-resnet50.tv_in1k:0.7 resnet50.a1_in1k:0.5 mobilenetv2_100.ra_in1k:0.7 deit_tiny_patch16_224.fb_in1k:0.72"""
+CASES = """resnet50.tv_in1k:0.5:uniform,L2,Taylor resnet18.a1_in1k:0.5:uniform,L2,Taylor
+cifar10_resnet56:0.5:uniform,L2,Taylor resnet50.tv_in1k:0.7 resnet50.a1_in1k:0.5 mobilenetv2_100.ra_in1k:0.7
+deit_tiny_patch16_224.fb_in1k:0.72"""
 
 
 def dense_model(data, name):
