@@ -64,10 +64,8 @@ class Refit:
             # Until something is taken away, the old weights are exact.
             whole = layer.whole_groups or len(self._kept(layer)[0]) == len(layer.inputs)
             changed |= layer.weight in factors or not whole
-            if changed and not layer.locked:
-                observations = list(self._observe_reused(layer) if layer.calls > 1 else self._observe(layer))
-                if observations and (pair := self._fit(layer, observations, factors.get(layer.weight))):
-                    fitted[layer.weight] = pair
+            if changed and not layer.locked and (pair := self._fit(layer, factors.get(layer.weight))):
+                fitted[layer.weight] = pair
         return fitted
 
     def _in_order(self) -> list[Layer]:
@@ -160,9 +158,9 @@ class Refit:
         wanted = -(-round(_rows_for(layer) * self.data.row_share) * size // samples)
         return choose_rows(importance, wanted, self.subject.generator(layer.weight, batch))
 
-    def _fit(
-        self, layer: Layer, observations: list[Observation], factor: tuple[Kind, int] | None
-    ) -> tuple[Tensor, Tensor] | None:
+    def _fit(self, layer: Layer, factor: tuple[Kind, int] | None) -> tuple[Tensor, Tensor] | None:
+        if not (observations := list(self._observe_reused(layer) if layer.calls > 1 else self._observe(layer))):
+            return None
         tensors, team = self.tensors, self.team if layer.calls == 1 else Team()
         intercept = self.sinks[layer.weight].intercept
         if intercept and intercept[0].rpartition(".")[0] in self.subject.keep:
