@@ -113,9 +113,9 @@ class LayerFit:
     def _regress(self, index: int) -> None:
         """Fit one part of the input to what the other parts leave unexplained, or else to what was lost."""
         moments, old = Moments(), self.old[index]
-        local = all(seen.lost for seen in self.observations)
+        lost = self.observations[0].lost if all(seen.lost for seen in self.observations) else None
         for chunk in self._chunks():
-            if local:
+            if lost:
                 target = torch.cat([seen.lost.values for seen in chunk if seen.lost])
             else:
                 target = self._grouped(torch.cat([seen.target for seen in chunk]))
@@ -125,10 +125,10 @@ class LayerFit:
         moments = self.team.merge(moments, target.device)
         gram, cross = (products(self.intercept).div_(moments.count) for products in (moments.xx, moments.xy))
         error = moments.yy(self.intercept).sum() / moments.count
-        if not local:
+        if not lost:
             # From here on, the target is what the old weights miss.
-            explained = gram @ old
-            error, cross = error + (old * (explained - 2 * cross)).sum(), cross - explained
+            old_cross = gram @ old
+            error, cross = error + (old * (old_cross - 2 * cross)).sum(), cross - old_cross
         self.pull = self._ridge(gram, cross, error, moments).unsqueeze(-1)
         gram.diagonal(dim1=-2, dim2=-1).add_(self.pull.squeeze(-1))
         self.count, self.mean_output = moments.count, moments.mean_y.unsqueeze(-2)
@@ -137,7 +137,7 @@ class LayerFit:
         self.grams.append(gram)
         self.roots.append(torch.linalg.cholesky(gram))
         change = torch.cholesky_solve(cross, self.roots[-1])
-        if lost := self.observations[0].lost if local else None:
+        if lost:
             if lost.weight is not None:
                 change, self.mean_output = change @ lost.weight, self.mean_output @ lost.weight
             self.mean_output = self.mean_output + self.means[0] @ old

@@ -62,8 +62,7 @@ class Refit:
         fitted, changed = self.lockstep.factors, False
         for layer in progress.track(self._in_order(), "Refitting"):
             # Until something is taken away, the old weights are exact.
-            whole = layer.whole_groups or len(self._kept(layer)[0]) == len(layer.inputs)
-            changed |= layer.weight in factors or not whole
+            changed |= layer.weight in factors or self._share_cut(layer) > 0
             if changed and not layer.locked and (pair := self._fit(layer, factors.get(layer.weight))):
                 fitted[layer.weight] = pair
         return fitted
@@ -133,6 +132,10 @@ class Refit:
             self._channels[layer] = [each.nonzero()[:, 0].to(self.subject.device) for each in counts]
         return self._channels[layer]
 
+    def _share_cut(self, layer: Layer) -> float:
+        """Of the inputs that each output reads."""
+        return 0 if layer.whole_groups else 1 - len(self._kept(layer)[0]) / len(layer.inputs)
+
     def _gone(self, layer: Layer) -> tuple[Tensor, Tensor | None]:
         """The input channels that go and, for a plain layer, their weights as `(features, kept outputs)`."""
         gone = (~self.subject.graph.counts(layer, self.stays)[0].bool()).nonzero()[:, 0].to(self.subject.device)
@@ -147,8 +150,7 @@ class Refit:
 
         They count as their square root. The less a layer has lost, the less reason it has to move.
         """
-        cut = 0 if layer.whole_groups else 1 - len(self._kept(layer)[0]) / len(layer.inputs)
-        caution = _CAUTION_FOR_FACTORS if factorized else _CAUTION / (1 + cut / _SLIGHT_CUT)
+        caution = _CAUTION_FOR_FACTORS if factorized else _CAUTION / (1 + self._share_cut(layer) / _SLIGHT_CUT)
         return caution / (count(self.data.fit) * max(layer.rows, 1) ** 0.5)
 
     def _choose(self, layer: Layer, y: Tensor, batch: object, size: int, samples: int) -> tuple[Tensor, Tensor]:
