@@ -6,6 +6,7 @@ The arguments are those of `shrink`, as in `resnet34.a1_in1k:max_drop=1` or `cif
 """
 
 import argparse
+import time
 from pathlib import Path
 
 import pruning_peer
@@ -19,7 +20,9 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def row(data, name, arguments):
     model = dense_model(data, name).to(DEVICE)
-    result = xnas.shrink(model, calibration_images(data, name, model), progress=False, **keywords(arguments))
+    calibration, started = calibration_images(data, name, model), time.process_time()
+    result = xnas.shrink(model, calibration, progress=False, **keywords(arguments))
+    seconds = time.process_time() - started
     report, (images, labels) = result.report, test_images(data, name, model)
     dense, small = (
         100 * float((pruning_peer.scores(each, images.to(DEVICE)).argmax(1).cpu() == labels).double().mean())
@@ -27,7 +30,7 @@ def row(data, name, arguments):
     )
     return (
         f"| {name} ({dense:.1f}) | `{arguments}` | {report.after.macs / report.before.macs:.0%} "
-        f"| {report.fidelity.drop:.1f} | {dense - small:.1f} | {report.seconds:.0f} s |"
+        f"| {report.fidelity.drop:.1f} | {dense - small:.1f} | {seconds:.0f} s |"
     )
 
 
@@ -36,6 +39,6 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="+")
     arguments = parser.parse_args()
-    print("| Model | Asked for | MACs | Estimated | Measured | Time |", "|---" * 6 + "|", sep="\n")
+    print("| Model | Asked for | MACs | Estimated | Measured | Processor time |", "|---" * 6 + "|", sep="\n")
     for case in arguments.cases:
         print(row(arguments.data, *case.split(":")), flush=True)

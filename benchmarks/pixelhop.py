@@ -31,8 +31,15 @@ PAPER = {
     "fashion": {"small": (33_017, 88.84), "large": (127_186, 90.17)},
     "cifar10": {"small": (62_150, 64.75), "large": (115_623, 66.81)},
 }
-MODELS = {"small": ("default", "small"), "large": ("default", "large"), "paper": ("paper", "large")}
 SMALL = PAPER["fashion"]["small"][0]
+MODELS = {
+    "small": ("small", {}),
+    "large": ("large", {}),
+    "paper": ("large", {"method": "paper", "threshold": 1e-5}),
+    "fast": ("small", {"max_macs": 500_000}),
+    "huge": ("large", {"max_params": 750_000}),
+}
+RACED = {"`max_macs=500_000`": {"max_macs": 500_000}, f"`max_params={SMALL:_}`": {"max_params": SMALL}}
 
 
 def load(arguments, name):
@@ -55,18 +62,19 @@ def calibration_error(probabilities, labels):
 
 
 def accuracy(arguments):
-    print("| Set | Model | Parameters | Accuracy | Paper | Calibration error | Fit |")
+    print("| Set | Model | Parameters | MACs | Accuracy | Paper | Calibration error | Processor time |")
     for name in arguments.sets:
         train, test = load(arguments, name)
         for model in arguments.models:
-            method, size = MODELS[model]
-            budget, published = PAPER[name][size]
-            classifier, seconds = timed(partial(xnas.PixelHopClassifier(budget, method=method).fit, *train))
+            size, settings = MODELS[model]
+            (budget, published), started = PAPER[name][size], time.process_time()
+            classifier = xnas.PixelHopClassifier(budget).set_params(**settings).fit(*train)
             probabilities = classifier.predict_proba(test.images)
             top1 = 100 * (probabilities.argmax(1) == test.labels).mean()
             print(
-                f"| {name} | {model} | {classifier.n_parameters_:,} | {top1:.2f} | {published} ({budget:,}) "
-                f"| {calibration_error(probabilities, test.labels):.2f} | {seconds:.0f} s |",
+                f"| {name} | {model} | {classifier.n_parameters_:,} | {classifier.n_macs_:,} | {top1:.2f} "
+                f"| {published} ({budget:,}) | {calibration_error(probabilities, test.labels):.2f} "
+                f"| {time.process_time() - started:.0f} s |",
                 flush=True,
             )
 
@@ -101,43 +109,43 @@ def predict_lenet(model, images, batch):
     return torch.cat(list(parts)).argmax(1).numpy()
 
 
-def fitting(arguments):
-    train, test = load(arguments, "fashion")
-    ours, our_seconds = timed(partial(xnas.PixelHopClassifier(SMALL).fit, *train))
-    lenet, seconds = timed(partial(train_lenet, *train))
-    print("| | PixelHop++ | LeNet-5 | Speed-up |")
-    print(f"| Parameters | {ours.n_parameters_:,} | {sum(p.numel() for p in lenet.parameters()):,} | |")
-    top1 = (predict_lenet(lenet, test.images, 256) == test.labels).mean()
-    print(f"| Accuracy | {ours.score(*test):.2%} | {top1:.2%} | |")
-    print(f"| Fit | {our_seconds:.1f} s | {seconds:.1f} s | {seconds / our_seconds:.1f}× |", flush=True)
-
-
-def prediction(arguments):
-    """Speed does not depend on the weights, so both models are fitted on few images."""
+def sessions_of(models, example):
     import onnxruntime
 
-    (images, labels), test = load(arguments, "fashion")
-    ours = xnas.PixelHopClassifier(SMALL).fit(images[:1000], labels[:1000])
-    lenet = train_lenet(images[:1000], labels[:1000], epochs=1)
-    print(f"| | PixelHop++ ({ours.n_parameters_:,}) | LeNet-5 | Speed-up |")
-
-    def row(name, mine, *theirs):
-        first, *others = milliseconds([mine, *theirs], 1)
-        print(f"| {name} | {first:,.3f} ms | {min(others):,.3f} ms | {min(others) / first:.2f}× |", flush=True)
-
-    for images in (test.images, test.images[:1]):
-        rivals = (partial(predict_lenet, lenet, images, batch) for batch in (128, 256, 512))
-        row(f"Predict {len(images):,}, Python", partial(ours.predict, images), *rivals)
+    # Idle threads of one session must not spin while another is timed.
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.intra_op_num_threads = torch.get_num_threads()
     with tempfile.TemporaryDirectory() as folder:
-        # Idle threads of one session must not spin while the other is timed.
-        options, sessions = onnxruntime.SessionOptions(), []
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        for model in (ours, lenet):
-            xnas.export(model, ours.module_input(test.images[:1]), Path(folder, "model.onnx"))
-            sessions.append(onnxruntime.InferenceSession(Path(folder, "model.onnx"), options))
+        for model in models:
+            xnas.export(model, example, Path(folder, "model.onnx"))
+            yield onnxruntime.InferenceSession(Path(folder, "model.onnx"), options)
+
+
+def speed(arguments):
+    (images, labels), test = load(arguments, "fashion")
+    train = images[: arguments.images], labels[: arguments.images]
+    lenet, seconds = timed(partial(train_lenet, *train))
+    ours, times = zip(*(timed(partial(xnas.PixelHopClassifier(**each).fit, *train)) for each in RACED.values()), strict=True)
+    print("| | LeNet-5 |", " | ".join(RACED), "|")
+    print("Parameters and MACs:", [(each.n_parameters_, each.n_macs_) for each in ours])
+    top1 = (predict_lenet(lenet, test.images, 256) == test.labels).mean()
+    print(f"| Accuracy | {top1:.2%} |", " | ".join(f"{each.score(*test):.2%}" for each in ours), "|")
+
+    def row(name, theirs, mine, unit="ms"):
+        cells = " | ".join(f"{theirs / each:.2f}×" for each in mine)
+        print(f"| {name} | {theirs:.3g} {unit} | {cells} |", flush=True)
+
+    row("Fit", seconds, times, "s")
+    for part in (test.images, test.images[:1]):
+        rivals = [partial(predict_lenet, lenet, part, batch) for batch in (128, 256, 512)[: len(part)]]
+        found = milliseconds([*(partial(each.predict, part) for each in ours), *rivals], 2)
+        row(f"Predict {len(part):,}, Python", min(found[len(ours) :]), found[: len(ours)])
+    sessions = list(sessions_of([lenet, *ours], ours[0].module_input(test.images[:1])))
     for count in (256, 1):
-        inputs = {"input": ours.module_input(test.images[:count]).numpy()}
-        row(f"Predict {count}, ONNX Runtime", *(partial(each.run, None, inputs) for each in sessions))
+        inputs = {"input": ours[0].module_input(test.images[:count]).numpy()}
+        theirs, *mine = milliseconds([partial(each.run, None, inputs) for each in sessions], 2)
+        row(f"Predict {count}, ONNX Runtime", theirs, mine)
 
 
 def command(arguments):
@@ -211,7 +219,9 @@ def transform(arguments):
         for depth, hop in enumerate(stack.hops):
             if hop.parents is None:
                 continue
-            maps, padding = stack.maps(as_batch(source[: stack.batch_size]), depth), hop.layout.padding
+            maps, padding = as_batch(source[: stack.batch_size]), hop.layout.padding
+            for earlier in stack.hops[:depth]:
+                maps = earlier(maps)[1]
             calls = [
                 partial(by_patches, maps, hop.weight, hop.parents, padding),
                 partial(by_depthwise, maps, hop.weight, hop.parent_index, padding),
@@ -223,14 +233,15 @@ def transform(arguments):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (accuracy, fitting, prediction, command, scaling, transform)}
+    parts = {part.__name__: part for part in (accuracy, speed, command, scaling, transform)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--fashion", type=Path)
     parser.add_argument("--sets", nargs="+", choices=PAPER, default=list(PAPER))
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["small", "large", "paper"])
     parser.add_argument("--counts", nargs="+", type=int, default=[6_000, 60_000, 600_000])
+    parser.add_argument("--images", type=int, help="to fit on, for `speed`")
     parser.add_argument("--side", type=int, default=28)
     arguments = parser.parse_args()
     parts[arguments.part](arguments)

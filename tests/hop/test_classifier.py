@@ -143,7 +143,7 @@ def test_the_module_is_rebuilt_from_its_arguments_and_from_a_file(fitted, digits
         np.testing.assert_allclose(network(inputs).softmax(1), fitted.predict_proba(digits[1]), atol=1e-4)
     stored = load_file(tmp_path / "hop.safetensors")
     # The pooling windows follow from the geometry, so loading does not need them.
-    floats = [value.size for name, value in stored.items() if value.dtype.kind == "f" and "windows" not in name]
+    floats = [value.size for name, value in stored.items() if value.dtype.kind == "f" and name in module.state_dict()]
     assert sum(floats) == fitted.n_parameters_
 
 
@@ -180,6 +180,10 @@ GOOD, LABELS = np.random.default_rng(0).random((8, 6, 6)), np.arange(8) % 2
         (GOOD, np.array(["a", None] * 4), {}, "sorted"),
         (GOOD, LABELS, {"method": "best"}, "method must"),
         (GOOD, LABELS, {"max_params": 0.5}, "whole number"),
+        (GOOD, LABELS, {"max_macs": 0.5}, "whole number"),
+        (GOOD, LABELS, {"max_latency": 0.5}, "with its unit"),
+        (GOOD, LABELS, {"max_latency": "1ms", "runtime": "abacus"}, "runtime must"),
+        (GOOD, LABELS, {"max_macs": 10_000, "method": "paper"}, "no budget for MACs"),
         (GOOD, LABELS, {"device": "abacus"}, "device"),
     ],
 )

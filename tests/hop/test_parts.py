@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mutual_info_score
 
-from xnas.hop import discriminant, head
+from xnas.hop import discriminant, head, ridge
 from xnas.hop.calibration import calibrate
+from xnas.hop.hops import Layout, RectifiedHop
 from xnas.hop.images import Images
-from xnas.hop.network import Hop, Layout
 from xnas.hop.paper import cross_entropy, lag_targets
+from xnas.hop.signed import SignedHop
 from xnas.hop.training_set import TrainingSet
 from xnas.hop.tree import grow_tree
 from xnas.progress import Progress
@@ -24,35 +27,50 @@ def training_set(images, labels):
 @pytest.fixture(scope="module")
 def start(digits):
     data = training_set(digits[0], digits[2])
-    stack = grow_tree(data.images, data.rows, [Layout(3, 1, (1, 1), (2, 2))], [6]).stack
-    model = head.LeastSquares.fit(stack, data, data.rows, 30)
-    return data, model, model.features(data.images.read(slice(None))).double().numpy()
+    stack = grow_tree(data.images, data.rows, [Layout(3, 1, grid=(3, 3))], [6]).stack
+    model = head.Features.fit(stack, data, 30)
+    return data, model, model.of(data.images.read(slice(None)))
 
 
 def test_least_squares_is_ridge_regression(start):
-    data, model, features = start
-    oracle = Ridge(model.ridge * len(features)).fit(features, np.eye(10)[data.labels])
+    data, _, features = start
+    targets, standard = data.targets_of(np.arange(len(features))), ridge.Standardiser.fit(features)
+    scaled = standard.apply(features.clone())
+    oracle = Ridge(0.1 * len(features)).fit(scaled, targets)
     assert features.shape[1] == 30
-    np.testing.assert_allclose(model.scores(data.images.read(slice(None))), oracle.predict(features), atol=1e-4)
+    np.testing.assert_allclose(
+        ridge.Ridge.fit(features, targets, 0.1).scores(features), oracle.predict(scaled), atol=1e-4
+    )
 
 
 def test_the_descent_nears_the_optimum_of_logistic_regression(start):
     data, model, features = start
-    penalty = 0.04 * model.ridge
+    features, penalty = features.double().numpy(), 0.1 * ridge.usual_ridge(len(features))
 
     def objective(weights, intercept):
         probabilities = softmax(features @ weights + intercept, 1)
         return log_loss(data.labels, probabilities) + penalty / 2 * np.square(weights).sum()
 
-    oracle = LogisticRegression(C=1 / (penalty * len(features)), max_iter=500).fit(features, data.labels)
-    least = objective(oracle.coef_.T, oracle.intercept_)
-    [(weights, intercept)] = head._descend(model, 4.0, (0.04,), data, data.rows, mirror=False)
-    before = objective(4 * model.weights.numpy(), 4 * model.priors.numpy())
-    assert objective(weights.numpy(), intercept.numpy()) - least < 0.05 * (before - least)
+    oracle = LogisticRegression(alpha=penalty * len(features), max_iter=500).fit(features, data.labels)
+    [(weights, intercept)] = head.descend(model, ((0.1, 1.0),), data, data.rows)
+    assert objective(weights.numpy(), intercept.numpy()) < 1.01 * objective(oracle.coef_.T, oracle.intercept_)
 
 
-def test_rectified_features_are_roots_of_the_mean_positive_and_negative_parts():
-    hop, maps = Hop((2, 7, 9), 3, Layout(3, 0, (1, 1), (2, 3))), torch.randn(4, 2, 7, 9)
+@given(sides=st.tuples(st.integers(1, 45), st.integers(1, 45)), cells=st.integers(1, 6), halved=st.booleans())
+def test_pooling_averages_every_response_into_the_grid_in_both_its_forms(sides, cells, halved):
+    grid = [max(1, side // 2) if halved else min(cells, side) for side in sides]
+    hop, responses = RectifiedHop((1, *sides), 2, Layout(1, 0, grid=grid)), torch.randn(3, 2, *sides)
+    with torch.inference_mode():
+        by_products = hop.pool(responses.clone())
+    torch.testing.assert_close(hop.pool(responses), by_products)
+    assert by_products.shape == (3, 2, *grid)
+    for windows in (hop.row_windows, hop.column_windows):
+        assert (windows.sum(0) > 0).all()
+        assert ((windows.sum(1) > 0.5) & (windows.sum(1) < 1.001)).all()
+
+
+def test_signed_features_are_roots_of_the_mean_positive_and_negative_parts():
+    hop, maps = SignedHop((2, 7, 9), 3, Layout(3, 0, (1, 1), (2, 3))), torch.randn(4, 2, 7, 9)
     hop.weight.normal_()
     responses = torch.nn.functional.conv2d(maps, hop.weight)
     parts = torch.stack([responses.relu(), (-responses).relu()], 1)

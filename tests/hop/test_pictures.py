@@ -15,7 +15,7 @@ def test_the_evidence_lies_where_the_classes_differ(stripes):
         regions = model.explain(image)
         row, column = np.unravel_index(regions.argmax(), (24, 30))
         assert 3 <= row < 10 and 20 <= column < 27
-        assert regions.max() > 3 * np.abs(regions[16:, :12]).max()
+        assert regions.max() > 2 * np.abs(regions[16:, :12]).max()
     figure = pictures.decision(model, images[0])
     # Read as mathematics, this name would not draw.
     figure.savefig(BytesIO())

@@ -41,6 +41,9 @@ def hop(
     data: Annotated[Path, Argument(metavar="DATA", help="Class folders, an .npz file, or IDX files or their folder.")],
     output: Annotated[Path | None, Option("--output", "-o", help="The model file to write.")] = None,
     max_params: Annotated[int | None, Option(min=1, help="The most floats that the model may store.")] = None,
+    max_macs: Annotated[int | None, Option(min=1, help="The most multiply-accumulates for one image.")] = None,
+    max_latency: Annotated[str | None, Option(help="The most time for one image, such as 50us or 2ms.")] = None,
+    runtime: Annotated[str, Option(help="Where latency is measured: pytorch or onnxruntime.")] = "pytorch",
     test: Annotated[Path | None, Option(help="Data to measure on, if DATA has no test split.")] = None,
     size: Annotated[str | None, Option(help="Resize image files to this, as 64 or HEIGHTxWIDTH.")] = None,
     pictures: Annotated[
@@ -66,6 +69,9 @@ def hop(
     training, testing = _read(data, test, size)
     classifier = xnas.PixelHopClassifier(
         max_params,
+        max_macs=max_macs,
+        max_latency=max_latency,
+        runtime=runtime,
         method=method.value,
         threshold=threshold,
         n_selected=n_selected,
@@ -79,6 +85,7 @@ def hop(
         "images": len(training.labels),
         "classes": [str(name) for name in classifier.classes_],
         "params": classifier.n_parameters_,
+        "macs": classifier.n_macs_,
         "seconds": time.perf_counter() - start,
         "top1": None,
         "output": output and str(output),
@@ -93,6 +100,7 @@ def hop(
         "Images": f"{result['images']:,}",
         "Classes": f"{len(result['classes']):,}",
         "Parameters": f"{result['params']:,}",
+        "MACs": f"{result['macs']:,}",
         "Fit time": f"{result['seconds']:.1f} s",
         "Test accuracy": f"{result['top1']:.2f}%" if testing else "no test data",
     }

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 from xnas.errors import BudgetError
-from xnas.hop.network import Layout
+from xnas.hop.hops import Layout
 from xnas.hop.training_set import TrainingSet
 
-# The head is solved from a square matrix of features, which at this size takes 0.4 GiB.
-MAX_FEATURES = 10_240
 # The offset and the gain of the pixels.
 _NORMALISATION = 2
 
@@ -29,11 +27,20 @@ class Budget:
                 self.smallest,
             )
 
-    def widths(self, share: float, most: Sequence[int]) -> list[int]:
-        """How many kernels each hop may have, if together they may take this share of the budget."""
-        each = share * (self.total - self.smallest) / len(self.kernel_costs)
-        return [min(limit, 1 + int(each // cost)) for cost, limit in zip(self.kernel_costs, most, strict=True)]
+    def widths(self, shares: Sequence[float]) -> list[int]:
+        """How many kernels each hop may have, if it takes its share of the budget."""
+        spare = self.total - self.smallest
+        return [1 + int(share * spare // cost) for cost, share in zip(self.kernel_costs, shares, strict=True)]
 
     def features(self, spent: int) -> int:
         """How many features the head can weigh, once the hops have taken `spent`."""
-        return min(MAX_FEATURES, (self.total - spent) // self.feature_cost - 1)
+        return (self.total - spent) // self.feature_cost - 1
+
+
+def check_macs(max_macs: int | None, least: int) -> None:
+    if max_macs is not None and max_macs < least:
+        raise BudgetError(
+            f"max_macs={max_macs:,} is too small for any model of these images. Raise it to at least {least:,}, "
+            "or make the images smaller.",
+            least,
+        )

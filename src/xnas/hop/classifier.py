@@ -18,9 +18,12 @@ from xnas.hop.images import Images
 from xnas.hop.network import count_parameters
 from xnas.hop.paper import fit_paper
 from xnas.hop.saab import HopEstimator
+from xnas.hop.timing import Deadline
 from xnas.hop.training_set import TrainingSet
 from xnas.io.card import Card, Preprocessing, set_card
 from xnas.progress import Progress
+from xnas.search.budget import duration_ms
+from xnas.search.latency import RUNTIMES
 
 MAX_CLASSES = 2000
 
@@ -34,6 +37,9 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
     Parameters
     ----------
     max_params : the most floats that the model may store. None allows about 15,000 plus 4,000 a class.
+    max_macs : the most multiply-accumulates for one image.
+    max_latency : the most time that one image may take on this machine, such as "50us" or "2ms".
+    runtime : where that time counts: "pytorch" or "onnxruntime".
     method : "default", or "paper" for the pipeline of Chen et al. (2020).
     threshold : for "paper", the energy threshold T. Nodes under a tenth of it are left out.
     n_selected : for "paper", N_S: the most features of each hop. None takes all that the budget allows.
@@ -48,6 +54,7 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
     module_ : the `nn.Module` that predicts: float `(N, C, H, W)` images in, class scores out. If the fit was
         on uint8, it takes pixels from 0 to 1.
     n_parameters_ : every float that `module_` stores.
+    n_macs_ : its multiply-accumulates for one image.
     kernels_, parents_, energies_ : as in `SaabTree`. The default method's last hop is the discriminant one,
         which reads all channels and has no energies.
     """
@@ -56,6 +63,9 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
         self,
         max_params: int | None = None,
         *,
+        max_macs: int | None = None,
+        max_latency: str | None = None,
+        runtime: str = "pytorch",
         method: str = "default",
         threshold: float = 1e-4,
         n_selected: int | None = None,
@@ -65,6 +75,9 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
         verbose: bool = False,
     ) -> None:
         self.max_params = max_params
+        self.max_macs = max_macs
+        self.max_latency = max_latency
+        self.runtime = runtime
         self.method = method
         self.threshold = threshold
         self.n_selected = n_selected
@@ -82,10 +95,13 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
         if self.method == "paper":
             network, energies = fit_paper(data, budget, self.threshold, self.n_selected, self.lag_clusters)
         else:
-            network, energies = fit_default(data, budget)
+            ms = duration_ms(self.max_latency)
+            deadline = Deadline(ms, self.runtime, images.device) if ms else None
+            network, energies = fit_default(data, budget, self.max_macs, deadline)
         preprocessing = Preprocessing(images.shape, std=(network.stack.byte_divisor / 255,), crop_mode="squash")
         set_card(network, Card(preprocessing, [str(name) for name in classes]))
         self.classes_, self.module_, self.n_parameters_ = classes, network, count_parameters(network)
+        self.n_macs_ = network.n_macs
         self._describe(network.stack, energies)
         return self
 
@@ -121,9 +137,16 @@ class PixelHopClassifier(ClassifierMixin, HopEstimator):
         check_choice("method", self.method, "default", "paper")
         check_non_negative("threshold", self.threshold)
         check_whole("lag_clusters", self.lag_clusters, 1)
-        for name in ("max_params", "n_selected"):
+        for name in ("max_params", "max_macs", "n_selected"):
             if getattr(self, name) is not None:
                 check_whole(name, getattr(self, name), 1)
+        check_choice("runtime", self.runtime, *RUNTIMES)
+        if self.max_latency is not None and not duration_ms(self.max_latency):
+            raise DataError(f'max_latency must be a time with its unit, such as "50us", not {self.max_latency!r}.')
+        if self.method == "paper" and (self.max_macs or self.max_latency):
+            raise DataError(
+                "The paper's method has no budget for MACs or latency. Raise `threshold`, or use the default."
+            )
 
 
 def _encode(y: Any, images: int) -> tuple[np.ndarray, np.ndarray]:

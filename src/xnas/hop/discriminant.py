@@ -6,79 +6,110 @@ kernels are the extreme eigenvectors of the *contrasts* Σ rC, taken on whitened
 """
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from xnas.hop.head import LeastSquares
+from xnas.hop.design import Design
+from xnas.hop.hops import Layout, RectifiedHop
 from xnas.hop.images import batches
-from xnas.hop.network import Hop, HopStack, Layout
+from xnas.hop.network import HopStack
+from xnas.hop.ridge import Ridge, usual_ridge
 from xnas.hop.training_set import TrainingSet
 from xnas.hop.tree import sample_patches
-from xnas.subspace.moments import Moments
 from xnas.subspace.regression import leading_eigenpairs, principal_directions
 from xnas.subspace.selection import forward_selection
 
-_SAMPLE = 8000
-_WHITENING_SAMPLE = 500
-_WHITE_DIMENSIONS = 128
+_SAMPLE, _WHITENING_SAMPLE, _BATCH = 4000, 500, 64
 _WHITENING_RIDGE = 0.1
-# The most kernels that one round finds.
-_ROUND = 96
+# The most kernels that one round finds, and the most features from which it takes the errors.
+_ROUND, _KNOWN_FEATURES = 256, 1200
+_KNOWN_CELLS = 4
 # Many classes are summarised by this many principal directions of their residuals.
 _RESIDUALS = 16
 
 
-def add_discriminant_hop(stack: HopStack, data: TrainingSet, layout: Layout, kernels: int) -> None:
-    """Append a hop of up to `kernels` kernels, in rounds that each answer the errors left so far."""
-    depth, input_shape = len(stack.hops), stack.output_shape
-    whitening = _whitening_hop(stack, data, layout)
-    mixes = whitening.weight.new_empty(0, len(whitening.weight))
-    rounds = batches(np.arange(kernels), min(_ROUND, math.ceil(kernels / 2)))
+class Sample(NamedTuple):
+    """What the tree makes of some images, and their one-hot targets."""
+
+    maps: Tensor
+    targets: Tensor
+
+    @classmethod
+    def of(cls, tree: HopStack, data: TrainingSet, rows: np.ndarray) -> Sample:
+        return cls(data.images.map(tree.maps, rows, tree.batch_size), data.targets_of(rows))
+
+    def features(self, hop: RectifiedHop) -> Tensor:
+        return torch.cat([hop(maps, last=True)[0] for maps in self.maps.split(_BATCH)])
+
+
+class Kernels:
+    """Discriminant kernels as mixes of whitened components, the most telling of each round first."""
+
+    def __init__(self, sample: Sample, design: Design) -> None:
+        self.design, self.input_shape = design, sample.maps.shape[1:]
+        patches = sample_patches(sample.maps[:_WHITENING_SAMPLE], Layout(design.size, 0)).flatten(1)
+        mean = patches.mean(0)
+        covariance = (patches - mean).T @ (patches - mean) / len(patches)
+        variances, directions = leading_eigenpairs(covariance, design.rank)
+        white = directions * (variances + _WHITENING_RIDGE * covariance.diagonal().mean() + 1e-12).rsqrt()
+        self.weight, self.bias = white.T.reshape(len(variances), -1, design.size, design.size), -mean @ white
+        self.mixes = white.new_empty(0, len(variances))
+
+    def add(self, sample: Sample, count: int) -> None:
+        """Kernels that answer the errors which the tree and the latest kernels leave on this sample."""
+        known = functional.adaptive_avg_pool2d(sample.maps, _KNOWN_CELLS).flatten(1)
+        if latest := min(len(self.mixes), _KNOWN_FEATURES // min(self.design.cells, _KNOWN_CELLS) ** 2):
+            design = replace(self.design, kernels=latest, cells=min(self.design.cells, _KNOWN_CELLS))
+            known = torch.cat([known, sample.features(self.hop(design, len(self.mixes) - latest))], 1)
+        residuals = sample.targets - Ridge.fit(known, sample.targets, usual_ridge(len(known))).scores(known)
+        if residuals.shape[1] > _RESIDUALS:
+            residuals = residuals @ principal_directions(residuals, _RESIDUALS)[1]
+        self.mixes = torch.cat([self.mixes, _best_directions(self._contrasts(sample.maps, residuals), count)])
+
+    def hop(self, design: Design, first: int = 0) -> RectifiedHop:
+        """The design's hop, with the kernels from `first` on."""
+        hop, mixes = (
+            design.discriminant_hop(self.input_shape).to(self.mixes.device),
+            self.mixes[first:][: design.kernels],
+        )
+        state = {"weight": self.weight, "bias": self.bias}
+        if hop.mixes is None:
+            hop.load_state_dict({name: torch.tensordot(mixes, part, 1) for name, part in state.items()})
+        else:
+            hop.load_state_dict(state | {"mixes": mixes[:, :, None, None]})
+        return hop
+
+    def _contrasts(self, maps: Tensor, residuals: Tensor) -> Tensor:
+        """`(regions × residuals, d, d)`: the patch covariances of each quadrant, summed with residual weights."""
+        size = len(self.weight)
+        contrasts = residuals.new_zeros(4, residuals.shape[1], size * size)
+        for batch, errors in zip(maps.split(_BATCH), residuals.split(_BATCH), strict=True):
+            white = functional.conv2d(batch, self.weight, self.bias).permute(0, 2, 3, 1)
+            # Damping strong patches mimics the rectifier, which grows more slowly than a square.
+            white *= (torch.linalg.vector_norm(white, dim=3, keepdim=True).square() + 5) ** -0.25
+            quadrants = [part for half in white.tensor_split(2, 1) for part in half.tensor_split(2, 2)]
+            for contrast, quadrant in zip(contrasts, quadrants, strict=True):
+                patches = quadrant.flatten(1, 2)
+                contrast.addmm_(errors.T, (patches.mT @ patches).flatten(1))
+        return contrasts.view(-1, size, size)
+
+
+def discriminant_hop(tree: HopStack, data: TrainingSet, design: Design) -> RectifiedHop:
+    """The hop to follow the tree, from rounds that each see other images."""
+    rounds = batches(np.arange(design.kernels), min(_ROUND, math.ceil(design.kernels / 2)))
+    kernels = None
     for index, new in enumerate(data.progress.track(rounds, "Kernels")):
-        rows = np.roll(data.fitted, -index * _SAMPLE)[:_SAMPLE]
-        contrasts = _contrasts(stack, depth, whitening, data, rows)
-        mixes = torch.cat([mixes, _best_directions(contrasts, len(new))])
-        hop = Hop(input_shape, len(mixes), layout, bias=True).to(mixes.device)
-        white = whitening.state_dict()
-        hop.load_state_dict({name: torch.tensordot(mixes, part, 1) for name, part in white.items()})
-        del stack.hops[depth:]
-        stack.hops.append(hop)
-
-
-def _whitening_hop(stack: HopStack, data: TrainingSet, layout: Layout) -> Hop:
-    """A hop whose responses are the centred and nearly white coordinates of each patch."""
-    moments = Moments()
-    for batch in batches(data.fitted[:_WHITENING_SAMPLE], stack.batch_size):
-        moments.update(sample_patches(stack.maps(data.images.read(batch)), layout).flatten(1))
-    covariance = moments.xx() / moments.count
-    variances, directions = leading_eigenpairs(covariance, _WHITE_DIMENSIONS)
-    white = directions * (variances + _WHITENING_RIDGE * covariance.diagonal().mean() + 1e-12).rsqrt()
-    hop = Hop(stack.output_shape, len(variances), layout, bias=True).to(white.device)
-    hop.load_state_dict({"weight": white.T.reshape_as(hop.weight), "bias": -moments.mean_x @ white})
-    return hop
-
-
-def _contrasts(stack: HopStack, depth: int, whitening: Hop, data: TrainingSet, rows: np.ndarray) -> Tensor:
-    """`(regions × residuals, d, d)`: the patch covariances of each quadrant, summed with residual weights."""
-    model = LeastSquares.fit(stack, data, rows, stack.n_features)
-    scores = data.images.map(model.scores, rows, stack.batch_size)
-    residuals = data.targets_of(rows) - scores
-    residuals -= residuals.mean(0)
-    if data.classes > _RESIDUALS:
-        residuals = residuals @ principal_directions(residuals, _RESIDUALS)[1]
-    size = len(whitening.weight)
-    contrasts = residuals.new_zeros(4, residuals.shape[1], size * size)
-    for batch in batches(np.arange(len(rows)), min(64, stack.batch_size)):
-        white = whitening.respond(stack.maps(data.images.read(rows[batch]), depth)).permute(0, 2, 3, 1)
-        # Damping strong patches mimics the rectifier, which grows more slowly than a square.
-        white *= (torch.linalg.vector_norm(white, dim=3, keepdim=True).square() + 5) ** -0.25
-        quadrants = [part for half in white.tensor_split(2, 1) for part in half.tensor_split(2, 2)]
-        for contrast, quadrant in zip(contrasts, quadrants, strict=True):
-            patches = quadrant.flatten(1, 2)
-            contrast.addmm_(residuals[batch].T, (patches.mT @ patches).flatten(1))
-    return contrasts.view(-1, size, size)
+        if kernels is None or len(data.fitted) > _SAMPLE:
+            sample = Sample.of(tree, data, np.roll(data.fitted, -index * _SAMPLE)[:_SAMPLE])
+        kernels = kernels or Kernels(sample, design)
+        kernels.add(sample, len(new))
+    assert kernels is not None
+    return kernels.hop(design)
 
 
 def _best_directions(contrasts: Tensor, count: int) -> Tensor:
@@ -89,4 +120,6 @@ def _best_directions(contrasts: Tensor, count: int) -> Tensor:
     # The inner product of wwᵀ with vvᵀ is (wᵀv)², and with a contrast M it is wᵀMw.
     overlaps = (candidates @ candidates.T).square()
     explained = torch.stack([((candidates @ contrast) * candidates).sum(1) for contrast in contrasts], 1)
-    return candidates[forward_selection(overlaps, explained, count, ridge=0.01).order]
+    chosen = candidates[forward_selection(overlaps, explained, count, ridge=0.01).order]
+    # When the candidates run out, each comes again with the other sign.
+    return torch.cat([chosen * (-1) ** turn for turn in range(math.ceil(count / len(chosen)))])[:count]

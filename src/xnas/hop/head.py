@@ -1,6 +1,5 @@
-"""The default head: features chosen by DI, least squares, then a few passes of logistic regression."""
+"""The default head: a few preconditioned passes of logistic regression, in memory that no number of images raises."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,148 +7,120 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xnas.hop.calibration import Head, best_calibrated, calibrate
+from xnas.hop.calibration import Head, calibrate
 from xnas.hop.images import batches
 from xnas.hop.network import HopStack, PixelHopNet, take_columns
+from xnas.hop.ridge import Standardiser, most_telling, usual_ridge
 from xnas.hop.training_set import TrainingSet
-from xnas.subspace.moments import Moments
-from xnas.subspace.selection import forward_selection
+from xnas.subspace.regression import leading_eigenpairs
 
-# The logistic penalties that are tried side by side, as shares of the least-squares ridge.
-_PENALTIES = (0.5, 0.15, 0.04, 0.008)
-_BATCH_SIZES = (32, 512)
-_FEWEST_BATCHES = 8
-_IMAGES_SEEN = 150_000
-_MOST_EPOCHS = 8
-_SAMPLES_A_FEATURE = 4
-# Mirror images count as training data if they raise the held-out loss by less than this factor.
-_MIRROR_TOLERANCE = 1.15
-# With fewer images than this for each feature, shifts by one pixel curb overfitting.
-_SHIFT_BELOW = 15
+# Heads are tried side by side: a penalty, as a share of the usual ridge, and a step. A weak penalty suits an easy
+# problem, whose loss is flat and allows long steps.
+_TRIED = ((0.5, 0.5), (0.1, 1.0), (0.03, 1.0), (0.01, 2.0), (0.002, 4.0))
+_SAMPLE, _SAMPLE_VALUES, _LEAST_SAMPLE = 2500, 100_000_000, 500
+# Steps are as long as the noise of a batch allows, which evening out more directions than this does not change.
+_DIRECTIONS = 128
+_STEP, _LONGEST_STEP, _DAMPING = 1.7, 2.0, 0.02
+_BATCH_SIZES, _FEWEST_BATCHES = (32, 256), 16
+# So many passes over 50,000 images. Fewer images get more passes, and so do more features.
+_EPOCHS, _MOST_EPOCHS, _USUAL_FEATURES = 3, 16, 4096
+# With fewer images than this for each feature, shifts curb overfitting. They span this share of a side.
+_SHIFT_BELOW, _SHIFT = 15, 1 / 32
 _SMALLEST_SHIFTED = 16
 
 
 @dataclass
-class LeastSquares:
-    """Ridge regression from standardised features to one-hot targets."""
+class Features:
+    """The standardised features that the head reads, and their leading principal components."""
 
     stack: HopStack
     selected: Tensor
-    mean: Tensor
-    scale: Tensor
-    ridge: float
-    root: Tensor
-    """The Cholesky factor of the features' correlation plus the ridge."""
-    weights: Tensor
-    priors: Tensor
+    standard: Standardiser
+    directions: Tensor
+    variances: Tensor
+    rest: float
+    """The variance outside those components."""
 
     @classmethod
-    def fit(
-        cls, stack: HopStack, data: TrainingSet, rows: np.ndarray, count: int, stage: str | None = None
-    ) -> LeastSquares:
-        """Fit on the `count` features, or all if there are fewer, that forward selection picks."""
-        moments = Moments()
-        for x, y in data.stream(lambda batch: data.images.map(stack, batch, stack.batch_size), rows, stage):
-            moments.update(x, y)
-        xx, xy, mean, priors = moments.xx(), moments.xy(), moments.mean_x, moments.mean_y
-        del moments
-        variance = xx.diagonal() / len(rows)
-        scale = (variance + 1e-3 * variance.mean() + 1e-12).rsqrt()
-        xx.mul_(scale / len(rows)).mul_(scale.unsqueeze(1))
-        xy *= scale.unsqueeze(1) / len(rows)
-        ridge = 0.03 * max(0.5, math.sqrt(50_000 / len(data.fitted)))
-        selected = torch.arange(len(xx), device=xx.device)
-        if count < len(xx):
-            selected = forward_selection(xx, xy, count, ridge).order.sort().values
-            xx = take_columns(xx[selected], selected)
-        xx.diagonal().add_(ridge)
-        root = torch.linalg.cholesky(xx)
-        weights = torch.cholesky_solve(xy[selected], root)
-        return cls(stack, selected, mean[selected], scale[selected], ridge, root, weights, priors)
+    def fit(cls, stack: HopStack, data: TrainingSet, count: int) -> Features:
+        """Of the `count` features, or all if there are fewer, that carry the most DI."""
+        rows = data.fitted[: int(np.clip(_SAMPLE_VALUES // stack.n_features, _LEAST_SAMPLE, _SAMPLE))]
+        x = data.images.map(stack, rows, stack.batch_size)
+        x = take_columns(x, selected := most_telling(x, data.targets_of(rows), count))
+        standard = Standardiser.fit(x)
+        standard.apply(x)
+        # The first rows span the leading components roughly, and a power iteration sharpens that.
+        basis = torch.linalg.qr(x.T @ (x @ x[: 5 * _DIRECTIONS // 4].T)).Q
+        basis = torch.linalg.qr(x.T @ (x @ basis)).Q
+        variances, turn = leading_eigenpairs((projected := x @ basis).T @ projected / len(x), _DIRECTIONS)
+        rest = max(0, float(torch.linalg.vector_norm(x, dim=1).square().mean() - variances.sum()))
+        return cls(stack, selected, standard, basis @ turn, variances, rest)
 
-    def features(self, images: Tensor) -> Tensor:
-        return take_columns(self.stack(images), self.selected).sub_(self.mean).mul_(self.scale)
+    def of(self, images: Tensor) -> Tensor:
+        return self.standard.apply(take_columns(self.stack(images), self.selected))
 
-    def scores(self, images: Tensor) -> Tensor:
-        return torch.addmm(self.priors, self.features(images), self.weights)
+    def network(self, weights: Tensor, intercept: Tensor) -> PixelHopNet:
+        """With the standardisation folded into the head."""
+        weights = self.standard.scale.unsqueeze(1) * weights
+        return PixelHopNet.of(self.stack, self.selected, weights, intercept - self.standard.mean @ weights)
 
 
 def fit_head(stack: HopStack, data: TrainingSet, count: int) -> PixelHopNet:
     """The calibrated network that classifies by `count` of the stack's features."""
-    sample = max(10_000, _SAMPLES_A_FEATURE * stack.n_features)
-    start = LeastSquares.fit(stack, data, data.fitted[:sample], count, "Features")
+    features = Features.fit(stack, data, count)
     if len(data.held_out) == 0:
-        return _network(start, start.weights, start.priors)
-
-    labels = data.labels_of(data.held_out)
-    held_out = data.images.map(start.features, data.held_out, stack.batch_size)
-    mirrored = data.images.map(lambda images: start.scores(images.flip(3)), data.held_out, stack.batch_size)
-    sharpness, loss = calibrate(held_out @ start.weights + start.priors, labels)
-    mirror = calibrate(mirrored, labels)[1] < _MIRROR_TOLERANCE * loss
-
-    heads = _descend(start, sharpness, _PENALTIES, data, data.fitted, mirror)
-    best, factor = best_calibrated(held_out, labels, heads)
-    weights, intercept = heads[best]
-    if data.is_scarce:
-        del start, held_out
-        start = LeastSquares.fit(stack, data, data.rows, count)
-        [(weights, intercept)] = _descend(start, sharpness, (_PENALTIES[best],), data, data.rows, mirror)
-    return _network(start, factor * weights, factor * intercept)
+        return features.network(*descend(features, _TRIED[:1], data, data.rows)[0])
+    heads = descend(features, _TRIED, data, data.fitted)
+    weights, intercepts = (torch.cat(parts, -1) for parts in zip(*heads, strict=True))
+    scores = data.images.map(lambda images: features.of(images) @ weights + intercepts, data.held_out, stack.batch_size)
+    trials = [calibrate(part, data.labels_of(data.held_out)) for part in scores.split(data.classes, 1)]
+    best = min(range(len(trials)), key=lambda index: trials[index][1])
+    head = descend(features, _TRIED[best : best + 1], data, data.rows)[0] if data.is_scarce else heads[best]
+    return features.network(trials[best][0] * head[0], trials[best][0] * head[1])
 
 
-def _descend(
-    start: LeastSquares,
-    sharpness: float,
-    penalties: tuple[float, ...],
-    data: TrainingSet,
-    rows: np.ndarray,
-    mirror: bool,
+def descend(
+    features: Features, tried: tuple[tuple[float, float], ...], data: TrainingSet, rows: np.ndarray
 ) -> list[Head]:
-    """A ridge logistic regression for each penalty.
+    """A ridge logistic regression for each penalty and step.
 
-    The least-squares matrix bounds this convex problem's Hessian, so steps preconditioned by it need only a
-    few passes. Features are recomputed in each, which keeps memory independent of the number of images.
+    The features' covariance bounds this convex problem's Hessian, so steps that even out its leading components need
+    only a few passes. Features are computed anew in each.
     """
-    inverse = torch.cholesky_inverse(start.root)
-    shares = inverse.new_tensor(penalties).repeat_interleave(data.classes)
-    # A weak penalty suits an easy problem, whose loss is flat and allows long steps.
-    rates = 0.6 * shares ** (-1 / 3)
-    weights = (sharpness * start.weights.T).repeat(len(penalties), 1)
-    intercepts = (sharpness * start.priors).repeat(len(penalties))
-    epochs = int(np.clip(round(_IMAGES_SEEN / len(rows)), 1, _MOST_EPOCHS))
+    directions, count = features.directions, len(features.selected)
+    shares, lengths = directions.new_tensor(tried).repeat_interleave(data.classes, 0).T.unsqueeze(2)
+    penalties = shares * usual_ridge(len(rows))
+    least = features.variances[-1] + penalties + _DAMPING
+    evening = 1 / (features.variances + penalties + _DAMPING) - 1 / least
     size = int(np.clip(len(rows) // _FEWEST_BATCHES, *_BATCH_SIZES))
+    dimension = (features.variances * (evening + 1 / least)).sum(1, keepdim=True) + features.rest / least
+    rates = lengths * (_STEP * size / dimension).clamp(max=_LONGEST_STEP)
+    need = 50_000 / len(rows) * max(1, count / _USUAL_FEATURES)
+    epochs = int(np.clip(round(_EPOCHS * need ** (1 / 3)), 1, _MOST_EPOCHS))
     steps = [batch for _ in range(epochs) for batch in batches(data.random.permutation(rows), size)]
-    shift = len(rows) < _SHIFT_BELOW * len(inverse) and min(data.images.shape[1:]) >= _SMALLEST_SHIFTED
+    shift = len(rows) < _SHIFT_BELOW * count and min(data.images.shape[1:]) >= _SMALLEST_SHIFTED
+    weights = directions.new_zeros(len(shares), count)
+    intercepts = directions.new_tensor(np.bincount(data.labels[rows]) / len(rows)).log().repeat(len(tried))
 
-    def features(images: Tensor) -> Tensor:
-        return start.features(_vary(images, mirror, shift, data.random))
+    def read(images: Tensor) -> Tensor:
+        return features.of(_shifted(images, data.random) if shift else images)
 
     for step, batch in enumerate(data.progress.track(steps, "Head")):
-        x = data.images.map(features, batch, start.stack.batch_size)
-        scores = torch.addmm(intercepts, x, weights.T).view(len(batch), len(penalties), -1)
+        x = data.images.map(read, batch, features.stack.batch_size)
+        scores = torch.addmm(intercepts, x, weights.T).view(len(batch), len(tried), -1)
         errors = (scores.softmax(2) - data.targets_of(batch).unsqueeze(1)).flatten(1) / len(batch)
-        gradient = torch.addmm(start.ridge * shares.unsqueeze(1) * weights, errors.T, x)
-        rate = rates * (1 - step / len(steps))
-        weights -= (rate.unsqueeze(1) * gradient) @ inverse
-        intercepts -= rate * errors.sum(0)
+        gradient, left = torch.addmm(penalties * weights, errors.T, x), 1 - step / len(steps)
+        weights -= left * rates * torch.addmm(gradient / least, evening * (gradient @ directions), directions.T)
+        intercepts -= left * errors.sum(0)
     return list(zip(weights.T.split(data.classes, 1), intercepts.split(data.classes), strict=True))
 
 
-def _vary(images: Tensor, mirror: bool, shift: bool, random: np.random.RandomState) -> Tensor:
-    """Mirror about half of the images and move about half by up to a pixel, in place."""
+def _shifted(images: Tensor, random: np.random.RandomState) -> Tensor:
+    """Move about half of the images a little, in place."""
     _, _, height, width = images.shape
-    mirrored, moved = (torch.from_numpy(np.flatnonzero(draw)) for draw in random.randint(2, size=(2, len(images))))
-    if mirror:
-        images[mirrored] = images[mirrored].flip(3)
-    if shift:
-        for part in moved.tensor_split(4):
-            top, left = random.randint(3, size=2)
-            padded = functional.pad(images[part], (1, 1, 1, 1), "replicate")
-            images[part] = padded[:, :, top : top + height, left : left + width]
+    reach = max(1, round(_SHIFT * min(height, width)))
+    for part in torch.from_numpy(np.flatnonzero(random.randint(2, size=len(images)))).tensor_split(4):
+        top, left = random.randint(2 * reach + 1, size=2)
+        padded = functional.pad(images[part], (reach,) * 4, "replicate")
+        images[part] = padded[:, :, top : top + height, left : left + width]
     return images
-
-
-def _network(start: LeastSquares, weights: Tensor, intercept: Tensor) -> PixelHopNet:
-    """Fold the standardisation into the head."""
-    weights = start.scale.unsqueeze(1) * weights
-    return PixelHopNet.of(start.stack, start.selected, weights, intercept - start.mean @ weights)

@@ -47,12 +47,12 @@ class Images:
 
     def read(self, rows: np.ndarray | slice) -> Tensor:
         """These images as float32 `(N, C, H, W)`."""
-        batch = torch.from_numpy(self.array[rows].astype(np.float32, order="C")).to(self.device)
+        batch = self.array[rows].astype(np.float32, order="C")
         if self.array.dtype == np.uint8:
             batch /= self.divisor
-        elif not batch.abs().max().isfinite():
+        elif not np.isfinite(batch).all():
             raise DataError("The images hold NaN or infinity. Replace those pixels, or drop those images.")
-        return batch.permute(0, 3, 1, 2)
+        return torch.from_numpy(batch.transpose(0, 3, 1, 2)).to(self.device)
 
     def map(self, function: Callable[[Tensor], Tensor], rows: np.ndarray, batch_size: int) -> Tensor:
         """The function's results for these images, which it sees `batch_size` at a time."""
@@ -62,6 +62,8 @@ class Images:
     def map_all(self, function: Callable[[Tensor], Tensor], batch_size: int) -> np.ndarray:
         """The function's results for every image, written straight into one array."""
         first = function(self.read(slice(batch_size))).cpu().numpy()
+        if len(self) <= batch_size:
+            return first
         results = np.empty((len(self), first.shape[1]), np.float32)
         results[:batch_size] = first
         for start in range(batch_size, len(self), batch_size):
@@ -79,8 +81,11 @@ class Images:
             raise DataError(f"The model was fitted on images of {fitted}, not {given}. Convert them to match.")
         if self.divisor != 1:
             self.divisor = stack.byte_divisor
-        excess = float((self.read(slice(16)) - stack.offset).abs().max() * stack.gain)
-        if excess > _SUSPICIOUS:
+        first, offset = self.array[:16], float(stack.offset)
+        excess = max(float(first.max()) / self.divisor - offset, offset - float(first.min()) / self.divisor) * float(
+            stack.gain
+        )
+        if _SUSPICIOUS < excess < math.inf:
             warnings.warn(
                 f"These pixels span {excess:.0f} times the range of the training images. "
                 "Scale them in the same way; uint8 is read as 0 to 1.",

@@ -22,8 +22,11 @@ from xnas.subspace.moments import Moments
 from xnas.subspace.regression import least_squares
 
 _KERNEL_SIZE = 5
-_KERNEL_SHARE = 0.3
-_MOST_KERNELS = 2048
+# Of the budget. The last hop's maps are tiny, so it needs a kernel for about each feature, and those are the best.
+_SHARE, _LAST_SHARE = 0.3, 0.42
+_MOST_KERNELS, _MOST_LAST_KERNELS, _IMAGES_A_KERNEL = 300, 4096, 16
+# A LAG unit is solved from a square matrix of features, which at this size takes 0.4 GiB.
+_MOST_FEATURES = 10_240
 _DROP_SHARE = 0.1
 # Larger maps give too many and too local features, so they only feed the next hop.
 _LARGEST_MAP = 256
@@ -40,9 +43,13 @@ def fit_paper(
     """The network and its tree's energies. At most `n_selected` features of each hop are used."""
     layouts = max_pooling_layouts(data.images.shape, _KERNEL_SIZE, None)
     budget = Budget(max_params, data, layouts)
-    widths = budget.widths(_KERNEL_SHARE, [_MOST_KERNELS] * len(layouts))
+    widths = [min(width, _MOST_KERNELS) for width in budget.widths([_SHARE / len(layouts)] * len(layouts))]
+    plenty = min(
+        budget.widths([_LAST_SHARE] * len(layouts))[-1], len(data.rows) // _IMAGES_A_KERNEL, _MOST_LAST_KERNELS
+    )
+    widths[-1] = max(widths[-1], plenty)
     stack, energies = grow_tree(data.images, data.fitted, layouts, widths, threshold, _DROP_SHARE * threshold)
-    columns = _rank_features(stack, data, budget.features(count_parameters(stack)), n_selected)
+    columns = _rank_features(stack, data, min(_MOST_FEATURES, budget.features(count_parameters(stack))), n_selected)
     selected = torch.cat(columns)
 
     def features(rows: np.ndarray) -> Tensor:

@@ -1,8 +1,6 @@
 """A fitted classifier as a report."""
 
 import numpy as np
-import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from xnas.hop.classifier import PixelHopClassifier
 from xnas.report.data import Disagreement, Size
@@ -17,9 +15,7 @@ def report(classifier: PixelHopClassifier, images: np.ndarray, labels: np.ndarra
     """Its size, and the images on which it is surest of a wrong class."""
     rows = np.arange(0, len(labels), -(-len(labels) // _SAMPLES))
     probabilities, names = classifier.predict_proba(images[rows]), classifier.classes_.astype(str)
-    with torch.no_grad(), FlopCounterMode(display=False) as counter:
-        classifier.module_(classifier.module_input(images[:1]))
-    found = Report(Size(counter.get_total_flops() // 2, classifier.n_parameters_), [], samples=len(rows))
+    found = Report(Size(classifier.n_macs_, classifier.n_parameters_), [], samples=len(rows))
     for at in np.argsort(-probabilities.max(1)):
         label, answer, sureness = (
             str(labels[rows[at]]),

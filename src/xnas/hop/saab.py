@@ -28,7 +28,7 @@ class HopEstimator(BaseEstimator):
 
     def _describe(self, stack: HopStack, energies: list[Tensor]) -> None:
         self.energies_ = [energy.cpu().numpy() for energy in energies]
-        self.kernels_ = [hop.weight.detach().cpu().numpy() for hop in stack.hops]
+        self.kernels_ = [hop.kernels().detach().cpu().numpy() for hop in stack.hops]
         self.parents_ = [None if hop.parents is None else np.array(hop.parents) for hop in stack.hops]
 
 

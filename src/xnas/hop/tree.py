@@ -9,14 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from xnas.errors import DataError
+from xnas.hop.hops import Hop, Layout, RectifiedHop
 from xnas.hop.images import Images, batches
-from xnas.hop.network import Hop, HopStack, Layout
+from xnas.hop.network import HopStack
 from xnas.subspace.moments import Moments
 from xnas.subspace.regression import leading_eigenpairs
 
 # Kernels have few taps, so this many images, at about this many positions along each side, settle them.
 _SAMPLE = 2000
 _POSITIONS = 8
+# The share of the images whose mean response may stay below zero.
+_CLIPPED = 0.01
 
 
 class Tree(NamedTuple):
@@ -72,11 +75,13 @@ def grow_tree(
     widths: Sequence[int],
     split: float = 0.0,
     drop: float = 0.0,
+    signs: int = 1,
 ) -> Tree:
     """Fit one hop for each layout on the first of the shuffled `rows`.
 
     A node with at least `split` of the energy has children, and a child with less than `drop` is left out.
     Hop i keeps at most its `widths[i]` strongest kernels. The tree ends early once nothing is left to split.
+    With two `signs`, the first hop has each kernel and its negative.
     """
     rows = rows[:_SAMPLE]
     stack = _normalising_stack(images, rows)
@@ -94,13 +99,31 @@ def grow_tree(
         variances, kernels = saab_kernels(moments.xx().double())
         shares = variances / variances.sum(1, keepdim=True).clamp(min=1e-30)
         energy = (parent_energy[parents].unsqueeze(1) * shares).float()
+        if signs == 2 and not depth:
+            kernels, energy = torch.cat([kernels, -kernels], 1), energy.repeat(1, 2) / 2
         family, child = _strongest(energy, drop, widths[depth])
-        hop = Hop(stack.output_shape, len(child), layout, parents[family].tolist() if depth else None)
+        hop = saab_hop(stack, len(child), layout, parents[family].tolist() if depth else None, signs)
         hop.to(images.device).weight.copy_(kernels[family, child].view_as(hop.weight))
+        if hop.bias is not None:
+            hop.bias.copy_(_lift(hop, stack, images, rows))
         stack.hops.append(hop)
         parent_energy = energy[family, child]
         energies.append(parent_energy)
     return Tree(stack, energies)
+
+
+def saab_hop(stack: HopStack, kernels: int, layout: Layout, parents: list[int] | None, signs: int) -> Hop:
+    """An unfitted hop to follow the stack."""
+    if layout.grid is None:
+        return Hop(stack.output_shape, kernels, layout, parents)
+    lifted = not stack.hops and stack.image_shape[0] > 1 and kernels > 1 and signs == 1
+    return RectifiedHop(stack.output_shape, kernels, layout, parents, bias=lifted)
+
+
+def _lift(hop: Hop, stack: HopStack, images: Images, rows: np.ndarray) -> Tensor:
+    """The Saab bias. Without it the rectifier would pass only one of two opposite colours."""
+    means = images.map(lambda batch: hop.respond(stack.maps(batch)).mean((2, 3)), rows, stack.batch_size)
+    return -means.quantile(_CLIPPED, dim=0).clamp(max=0)
 
 
 def sample_patches(maps: Tensor, layout: Layout) -> Tensor:

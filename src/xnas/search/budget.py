@@ -62,12 +62,18 @@ def upper_bound(name: str, budget: Budget, original: int, span: tuple[int, int])
     )
 
 
+def duration_ms(budget: object) -> float:
+    """Of a time with its unit, such as "30ms". Anything else gives zero."""
+    match = _DURATION.fullmatch(budget) if isinstance(budget, str) else None
+    return float(match[1]) * _MILLISECONDS.get(match[2].lower(), 0) if match else 0
+
+
 def latency_share(budget: Budget, original_ms: Callable[[], float]) -> float:
     """The share of the original's time that a fraction, a percentage or a duration such as "30ms" allows."""
-    if isinstance(budget, str) and (match := _DURATION.fullmatch(budget)) and (amount := float(match[1])):
-        if match[2] == "%":
-            return latency_share(amount / 100, original_ms)
-        return amount * _MILLISECONDS[match[2].lower()] / original_ms()
+    if ms := duration_ms(budget):
+        return ms / original_ms()
+    if isinstance(budget, str) and (match := _DURATION.fullmatch(budget)) and match[2] == "%" and float(match[1]):
+        return latency_share(float(match[1]) / 100, original_ms)
     if _is_between(budget, *SHRINKING):
         return float(budget)
     raise BudgetError(
