@@ -1,24 +1,35 @@
 """X-learning on CIFAR-10, with the same data and the same time for every side.
 
-python benchmarks/learning.py DATA SIDE [SIDE ...] [--depth 56] [--macs 0.47] [--minutes 15]
+python benchmarks/learning.py DATA NETWORK SIDE [SIDE ...] --macs 0.15 (--minutes 5 | --epochs 5) [--seeds 3]
 
-Sides start from the pretrained network (`xnas`, `search`, `once`, `peer`) or from scratch (`chex`, `narrow`). They
-train on 48,000 images and choose on 2,000. Each side's time includes its pruning.
+NETWORK is resnet20 or resnet56, whose weights are in DATA, or cnn, which is first trained and kept in DATA. All sides
+train on 45,000 images, or 48,000 for the ResNets, and choose on the rest. A side's time includes its pruning.
 """
 
 import argparse
 import time
+from itertools import product
 from pathlib import Path
 
 import cifar_resnet
 import pruning_peer
+import small_cnn
 import torch
 from torch import nn
 from torch.utils.data import Dataset
 
 import xnas
 
-BATCH = 64
+SIDES = {
+    "xnas": "`learn` with a budget, from the trained network",
+    "search": "The same in three steps",
+    "shrink": "`shrink`, then `learn`",
+    "peer": "Torch-Pruning, then `learn`'s training with the dense teacher",
+    "fixed": "From scratch, uniformly narrowed to the budget",
+    "chex": "From scratch, by CHEX",
+    "scratch": "From scratch, by the search",
+    "grown": "From scratch, grown from half the widths",
+}
 
 
 class Augmented(Dataset):
@@ -36,44 +47,62 @@ class Augmented(Dataset):
         return image.flip(-1) if mirror % 2 else image, self.labels[index]
 
 
-def sgd(rate):
-    return lambda weights: torch.optim.SGD(weights, rate, 0.9, weight_decay=5e-4, nesterov=True)
-
-
 def by_peer(dense, images, budget):
     """Torch-Pruning's best of two criteria, with uniform or global ratios."""
     slopes = pruning_peer.gradients(dense, images[:256])
+    is_kept = cifar_resnet.is_kept if isinstance(dense, cifar_resnet.ResNet) else lambda name: name == "20"
     return min(
-        (pair[1] for pair in pruning_peer.candidates(dense, images, budget, slopes, cifar_resnet.is_kept)),
+        (pair[1] for pair in pruning_peer.candidates(dense, images, budget, slopes, is_kept)),
         key=lambda model: pruning_peer.divergence(model, dense, images[-512:]),
     )
 
 
-def narrowed(depth, images, budget):
-    """The widest network of the usual proportions within the budget."""
-    bound = budget * pruning_peer.macs(cifar_resnet.ResNet(depth).eval(), images)
-    models = (cifar_resnet.ResNet(depth, (width, 2 * width, 4 * width)).eval() for width in range(16, 0, -2))
-    return next(model for model in models if pruning_peer.macs(model, images) <= bound)
+def untrained(network, share=1):
+    if network == "cnn":
+        return small_cnn.scaled(share).eval()
+    width = 2 * max(1, round(8 * share))
+    return cifar_resnet.ResNet(int(network[-2:]), (width, 2 * width, 4 * width)).eval()
 
 
-def run(side, arguments, train, val):
-    started, budget = time.perf_counter(), arguments.macs
-    dense, options = cifar_resnet.pretrained(arguments.data, arguments.depth), {"macs": budget}
-    plain = {"steps": 0, "distill": False}
-    if side == "search":
-        options["steps"] = 3
-    elif side == "once":
-        dense, options = xnas.shrink(dense, train[0], macs=budget, progress=False).model, plain
-    elif side == "peer":
-        dense, options = by_peer(dense, train[0][:1000], budget), plain | {"pretrained": True}
-        options |= {"optimizer": sgd(arguments.sgd)} if arguments.sgd else {}
-    elif side == "chex":
-        dense, options["strategy"] = cifar_resnet.ResNet(arguments.depth), "chex"
-    elif side == "narrow":
-        dense, options = narrowed(arguments.depth, train[0], budget), plain
+def trained(arguments, train, val):
+    if arguments.network != "cnn":
+        return cifar_resnet.pretrained(arguments.data, int(arguments.network[-2:]))
+    model, path = untrained("cnn"), arguments.data / "cifar10_cnn.pt"
+    if not path.exists():
+        torch.save(
+            xnas.learn(model, Augmented(*train), val, epochs=6, steps=0, batch_size=128).model.state_dict(), path
+        )
+    model.load_state_dict(torch.load(path))
+    return model
+
+
+def start(side, arguments, dense, images, seed):
+    """The model that a side gives to `learn`, and its options."""
+    budget, network = arguments.macs, arguments.network
+    bound = round(budget * pruning_peer.macs(dense, images))
+    match side:
+        case "xnas" | "search":
+            return dense, {"macs": budget, "steps": 3 if side == "search" else None}
+        case "shrink":
+            return xnas.shrink(dense, images, macs=budget, seed=seed, progress=False).model, {"steps": 0}
+        case "peer":
+            return by_peer(dense, images[:1000], budget), {"steps": 0, "pretrained": True, "teacher": dense}
+        case "fixed":
+            models = (untrained(network, percent / 100) for percent in range(100, 0, -1))
+            return next(model for model in models if pruning_peer.macs(model, images) <= bound), {"steps": 0}
+        case "chex" | "scratch":
+            return untrained(network), {"macs": budget, "strategy": "chex" if side == "chex" else "search"}
+    return untrained(network, budget**0.5 / 2), {"macs": str(bound)}
+
+
+def run(side, arguments, dense, train, val, seed):
+    torch.manual_seed(seed)
+    started = time.perf_counter()
+    model, options = start(side, arguments, dense, train[0], seed)
     pruning = time.perf_counter() - started
-    options |= {"minutes": arguments.minutes - pruning / 60, "batch_size": BATCH, "lr": arguments.lr}
-    return xnas.learn(dense, Augmented(*train), val, progress=False, **options), pruning
+    options |= {"minutes": arguments.minutes and arguments.minutes - pruning / 60, "epochs": arguments.epochs}
+    options |= {"batch_size": 128 if arguments.network == "cnn" else 64, "lr": arguments.lr, "seed": seed}
+    return xnas.learn(model, Augmented(*train), val, progress=False, **options), pruning
 
 
 @torch.no_grad()
@@ -84,27 +113,27 @@ def accuracy(model, images, labels):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("sides", nargs="+", choices=["xnas", "search", "once", "peer", "chex", "narrow"])
-    parser.add_argument("--depth", type=int, default=56)
-    parser.add_argument("--macs", type=float, default=0.47)
-    parser.add_argument("--minutes", type=float, default=15)
-    parser.add_argument("--lr", type=float, help="of the default optimiser")
-    parser.add_argument("--sgd", type=float, help="fine-tune the peer by SGD at this rate")
+    parser.add_argument("network", choices=["cnn", "resnet20", "resnet56"])
+    parser.add_argument("sides", nargs="+", choices=SIDES, help=str(SIDES))
+    parser.add_argument("--macs", type=float, default=0.15)
+    parser.add_argument("--minutes", type=float)
+    parser.add_argument("--epochs", type=float)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--lr", type=float)
     parser.add_argument("--no-test", action="store_true", help="leave the test set alone, to choose settings")
     arguments = parser.parse_args()
-    images, labels = cifar_resnet.images(arguments.data, "train")
-    test = cifar_resnet.images(arguments.data, "test")
-    full = pruning_peer.macs(cifar_resnet.ResNet(arguments.depth).eval(), images)
-    print("| Side | MACs | Test accuracy | Validation | Epochs | Time | Structural share |")
-    for side in arguments.sides:
-        torch.manual_seed(0)
-        result, pruning = run(side, arguments, (images[:48_000], labels[:48_000]), (images[48_000:], labels[48_000:]))
+    data, cut = cifar_resnet.images(arguments.data, "train"), 45_000 if arguments.network == "cnn" else 48_000
+    train, val = [each[:cut] for each in data], [each[cut:] for each in data]
+    train, val, test = tuple(train), tuple(val), cifar_resnet.images(arguments.data, "test")
+    dense = trained(arguments, train, val)
+    print("| Side | Seed | MACs | Test accuracy | Validation | Epochs | Time | Structural share |")
+    for seed, side in product(range(arguments.seeds), arguments.sides):
+        result, pruning = run(side, arguments, dense, train, val, seed)
         report, seconds = result.report, result.report.seconds + pruning
         top1 = "" if arguments.no_test else f"{accuracy(result.model, *test):.2f}"
         print(
-            f"| {side} | {report.after.macs / full:.1%} | {top1} | {report.score:.2f} | {report.epochs:.1f} "
-            f"| {seconds:.0f} s | {(report.structural_seconds + pruning) / seconds:.1%} |",
-            *report.steps,
-            sep="\n",
+            f"| {side} | {seed} | {report.after.macs / pruning_peer.macs(dense, val[0]):.1%} | {top1} "
+            f"| {report.score:.2f} | {report.epochs:.1f} | {seconds:.0f} s "
+            f"| {(report.structural_seconds + pruning) / seconds:.1%} |",
             flush=True,
         )

@@ -126,7 +126,9 @@ def speed(arguments):
     (images, labels), test = load(arguments, "fashion")
     train = images[: arguments.images], labels[: arguments.images]
     lenet, seconds = timed(partial(train_lenet, *train))
-    ours, times = zip(*(timed(partial(xnas.PixelHopClassifier(**each).fit, *train)) for each in RACED.values()), strict=True)
+    ours, times = zip(
+        *(timed(partial(xnas.PixelHopClassifier(**each).fit, *train)) for each in RACED.values()), strict=True
+    )
     print("| | LeNet-5 |", " | ".join(RACED), "|")
     print("Parameters and MACs:", [(each.n_parameters_, each.n_macs_) for each in ours])
     top1 = (predict_lenet(lenet, test.images, 256) == test.labels).mean()

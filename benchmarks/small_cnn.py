@@ -11,7 +11,9 @@ def build(widths=FULL):
     """Three stages of two layers. Each starts with a stride."""
     model = nn.Sequential()
     for index, (inputs, outputs) in enumerate(pairwise((3, *widths))):
-        model.extend([nn.Conv2d(inputs, outputs, 3, 2 - index % 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)])
+        model.extend(
+            [nn.Conv2d(inputs, outputs, 3, 2 - index % 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
+        )
     return model.extend([nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)])
 
 

@@ -79,27 +79,30 @@ def folder(path, side, training):
     return datasets.ImageFolder(path, transforms.Compose(steps))
 
 
-def main(name, data, output, smoke=False):
+def main(name, data, output, smoke=False, epochs=None, batch_size=256):
     """With `smoke`: no download, 32-pixel images, one epoch and one small step."""
     recipe = RECIPES[name]
     torch.manual_seed(0)
     device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu"
     model = resnet164(2 if smoke else 18) if recipe.model == "resnet164" else timm.create_model(recipe.model, not smoke)
-    side, workers = (32, 0) if smoke else (recipe.side, 8)
+    side, workers = (32, 0) if smoke else (recipe.side, min(8, torch.get_num_threads() - 1))
     training, choosing = (folder(data / "train", side, each) for each in (True, False))
     order, count = torch.randperm(len(training)).tolist(), min(CHOOSING_IMAGES, len(training) // 4)
     parts = Subset(training, order[count:]), Subset(choosing, order[:count])
-    settings = {"macs": recipe.macs, "epochs": recipe.epochs, "steps": 8, "logs": f"{output}.logs"}
+    settings = {"macs": recipe.macs, "epochs": epochs or recipe.epochs, "logs": f"{output}.logs"}
     result = xnas.learn(
         model.to(device),
-        *(DataLoader(part, 256, num_workers=workers) for part in parts),
-        batch_size=256,
+        *(DataLoader(part, batch_size, num_workers=workers) for part in parts),
+        batch_size=batch_size,
         checkpoint=f"{output}.checkpoint",
         **({"macs": 0.9, "epochs": 1, "factorize": False} if smoke else settings),
     )
     if os.environ.get("RANK", "0") == "0":
         xnas.save(result.model, output)
-        final = DataLoader(folder(data / "val", side, False), 256, num_workers=workers)
+        testing = folder(data / "val", side, False)
+        # A part of the validation set may lack some classes.
+        testing.target_transform = [training.class_to_idx[name] for name in testing.classes].__getitem__
+        final = DataLoader(testing, batch_size, num_workers=workers)
         with torch.no_grad():
             hits = sum(int((result.model.eval()(x.to(device)).argmax(1).cpu() == y).sum()) for x, y in final)
         print(f"{name}: top-1 {hits / len(final.dataset):.2%} at {result.report.after.macs:,} MACs")
@@ -110,5 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=RECIPES)
     parser.add_argument("data", type=Path)
     parser.add_argument("-o", "--output", type=Path, required=True)
+    parser.add_argument("--epochs", type=float)
+    parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--smoke", action="store_true", help="a quick check of the whole recipe")
     main(**vars(parser.parse_args()))

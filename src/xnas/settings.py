@@ -192,7 +192,15 @@ class Settings:
     """A relayed value sits this many deviations above zero, where an activation passes it unchanged."""
     new_unit_spread: float = 0.3
     """New units vary less than old ones, so that an optimiser's first steps on them do not jolt the model."""
+    new_unit_spread_for_muon: float = 1
+    """`learn`'s own optimiser takes bounded steps, and is slow to raise a faint unit."""
     connecting_rounds: int = 6
+    growth_rows: int = 12_000
+    """A few for each feature of the widest usual layer."""
+    light_growth_macs: float = 5e9
+    least_growth_samples: int = 96
+    """If a pass over the data costs more MACs, there is one round, on an eighth of it. Training does more
+    with the time than further rounds would."""
 
     # Training
     deleterious: float = 0.1
@@ -209,6 +217,13 @@ class Settings:
     highest_rate: float = 0.12
     fine_tuning_rate: float = 2.5e-4
     """A trained model can only be shaken as hard as it has time to settle: this, times the cube root of the steps."""
+    deep_cut: float = 0.45
+    """With less than this share of its MACs, a model needs a higher rate, and is no teacher for itself."""
+    memorised_accuracy: float = 99.7
+    memorised_samples: int = 500
+    memorised_points: float = 2
+    """An original that scores so much on so many validation samples was probably trained on them. A cut keeps what it
+    learnt by heart and training does not, so an untrained cut must then lead by this many points."""
     teacher_share: float = 0.5
     outgrown: float = 0.8
     """The teacher is dropped once the model's validation loss is this far below its own."""

@@ -157,6 +157,13 @@ def test_learn(xnas, tmp_path):
     assert {path.name for path in tmp_path.glob("*small*")} == {"small.st", "small-last-good.st"}
 
 
+def test_learn_takes_a_teacher(xnas):
+    command = f"learn {OWN} --data images --classes classes.txt --steps 0 --epochs 2 --lr 0.1 -o out.st --json"
+    own, other = (xnas(f"{command} --teacher net.py:build {more}") for more in ("--teacher-weights net.pt", ""))
+    assert own["fidelity"]["relative_error"] != other["fidelity"]["relative_error"]
+    assert "needs `--teacher`" in xnas(f"{command} --teacher-weights net.pt", fails=True)
+
+
 def test_restoration_from_training_to_photographs(xnas, tmp_path):
     (tmp_path / "photos").mkdir()
     for index, photo in enumerate(load_sample_images().images):

@@ -1,7 +1,10 @@
+import copy
+import gc
 import math
 import random
 import sys
 import time
+import weakref
 from itertools import count, pairwise
 
 import pytest
@@ -63,10 +66,9 @@ def test_a_fixed_budget_exchanges_units(data):
 
 
 def test_deleterious_units_are_offered_for_removal(dense, data):
-    copy = cnn().eval()
-    copy.load_state_dict(dense.state_dict())
-    copy[3].weight.data[:, :12] = 0
-    assert "rid of deleterious units" in learn(copy, *data, epochs=1, steps=1, pretrained=True).report.steps[0]
+    flawed = copy.deepcopy(dense)
+    flawed[3].weight.data[:, :12] = 0
+    assert "rid of deleterious units" in learn(flawed, *data, epochs=1, steps=1, pretrained=True).report.steps[0]
 
 
 def test_chex_trains_from_scratch(data):
@@ -75,6 +77,15 @@ def test_chex_trains_from_scratch(data):
     assert macs(result.model, data[0][0]) <= 0.3 * macs(model, data[0][0])
     assert result.report.score > 90
     assert [step.split("and ")[1].split()[0] for step in result.report.steps] == ["26%", "15%", "4%", "0%"]
+
+
+def test_chex_empties_no_layer(data):
+    stages = [(nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU()) for inputs in (1, 32, 32, 32)]
+    model = nn.Sequential(*(each for stage in stages for each in stage), nn.Flatten(), nn.Linear(32 * 64, 10))
+    # The next norm undoes this, so it says nothing of the layer's worth.
+    model[4].weight.data *= 0.1
+    small = learn(model, *data, macs=0.25, epochs=0.3, strategy="chex", steps=1).model
+    assert min(small[at].out_channels for at in (0, 3, 6, 9)) >= 8
 
 
 def test_regression_with_the_users_loss_metric_and_optimiser():
@@ -106,6 +117,55 @@ def test_the_original_is_a_teacher_by_default(dense, data):
     results = [learn(dense, wrong, data[1], **options, **extra) for extra in ({}, {"distill": False})]
     errors = [result.report.fidelity.relative_error for result in results]
     assert errors[0] < 0.7 * errors[1]
+
+
+def test_a_shrunk_model_learns_as_if_learn_had_cut_it(dense, data, tmp_path):
+    def first_step(model, **options):
+        logs = tmp_path / str(len(list(tmp_path.iterdir())))
+        learn(model, *data, epochs=1, logs=logs, **options)
+        return EventAccumulator(str(logs)).Reload().Scalars("train/loss")[0].value
+
+    ancestor = copy.deepcopy(dense)
+    small = xnas.shrink(ancestor, data[0][0], macs=0.1, progress=False).model
+    xnas.save(small, tmp_path / "small")
+    taught, alone = (first_step(small, steps=0, distill=each) for each in (True, False))
+    assert taught != alone
+    assert first_step(xnas.load(tmp_path / "small", cnn()), steps=0, teacher=dense) == pytest.approx(taught, rel=1e-3)
+    watched = weakref.ref(ancestor)
+    del ancestor
+    gc.collect()
+    assert watched() is None
+    # So small a model must not imitate itself.
+    assert first_step(small, steps=0) == alone
+
+
+def test_a_deep_cut_trains_at_a_higher_rate(dense, data, monkeypatch):
+    rates, real = [], run.Trainer.step
+    monkeypatch.setattr(run.Trainer, "step", lambda self, *rest: rates.append(self.rates[0]) or real(self, *rest))
+    small = xnas.shrink(dense, data[0][0], macs=0.1, progress=False).model
+    trained = learn(small, *data, epochs=0.1, steps=0).model
+    learn(dense, *data, epochs=0.1, macs=0.1)
+    learn(trained, *data, epochs=0.1, steps=0)
+    shrunk, cut, again = rates
+    assert shrunk == pytest.approx(cut, rel=0.5)
+    assert cut > 5 * again
+
+
+def test_a_teacher_of_another_shape_is_refused(data):
+    with pytest.raises(xnas.ModelError, match="teacher must"):
+        learn(mlp(), *data, teacher=nn.Linear(3, 3))
+
+
+def test_training_is_kept_when_the_original_knows_the_validation_data_by_heart():
+    x, labels = torch.randn(2600, 64), torch.randint(10, (2600,))
+    x[torch.arange(2600), labels] += 6
+    labels[:6] = (labels[:6] + 1) % 10
+    seen, unseen = (x[:600], labels[:600]), (x[600:], labels[600:])
+    memoriser = learn(mlp(128), seen, (x[:600], labels[:600]), epochs=20, steps=0).model
+    report = learn(memoriser, unseen, seen, params=0.95, epochs=20, lr=0.03, distill=False).report
+    assert report.front[0].score == 100
+    assert 98 < report.score < 99.5
+    assert "was trained on them" in report.notes[-1]
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

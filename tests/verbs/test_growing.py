@@ -73,6 +73,12 @@ def test_new_units_find_the_direction_that_the_model_misses():
     assert functional.mse_loss(grown(x), y) < 0.2 * functional.mse_loss(model(x), y)
 
 
+def test_a_costly_model_takes_one_step_on_a_part_of_the_data():
+    model, x, y = blind_to_one_direction()
+    grown = grow(model, (x, y), params="113", settings=xnas.Settings(light_growth_macs=0)).model
+    assert functional.mse_loss(grown(x), y) < 0.4 * functional.mse_loss(model(x), y)
+
+
 def test_the_users_own_loss_is_the_one_that_falls():
     model, x, y = blind_to_one_direction()
 

@@ -1,6 +1,7 @@
 """`xnas learn`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,6 +38,10 @@ def learn(
     steps: Annotated[int | None, Option(help="How many structural steps to take.")] = None,
     labels: Annotated[bool, Option(help="Without labels, the model learns to imitate the original.")] = True,
     distill: Annotated[bool, Option(help="Also imitate the original.")] = True,
+    teacher: Annotated[
+        str | None, Option(metavar="MODEL", help="Imitate this instead, such as the model that MODEL was shrunk from.")
+    ] = None,
+    teacher_weights: Annotated[Path | None, Option(help="As --weights, for the teacher.")] = None,
     flip: Annotated[bool, Option(help="Also train on mirror images, if that keeps their class.")] = False,
     lr: Annotated[float | None, Option(help="The share of its size by which a matrix moves in a step.")] = None,
     batch_size: Annotated[int, Option(min=1, help="Over all processes.")] = 64,
@@ -51,9 +56,13 @@ def learn(
     as_json: options.AsJson = False,
 ) -> None:
     """Train a model while pruning, factorising and growing it. Run it again to resume."""
-    check_outputs([output, page, checkpoint], source.files)
+    taught_by = teacher and replace(source, name=teacher, weights=teacher_weights)
+    check_outputs([output, page, checkpoint], source.files + (taught_by.files if taught_by else []))
+    if teacher_weights and not teacher:
+        raise DataError("`--teacher-weights` needs `--teacher`, to name the model that they are for.")
     import torch
 
+    from xnas.cli.models import open_model
     from xnas.cli.opened import Opened
     from xnas.io.data import find_data
     from xnas.io.images import Images
@@ -82,6 +91,7 @@ def learn(
     settings: dict[str, Any] = {"macs": options.budget(macs, 100), "params": options.budget(params, 100)}
     settings |= {"epochs": epochs, "minutes": minutes, "strategy": strategy, "steps": steps, "distill": distill}
     settings |= {
+        "teacher": open_model(taught_by) if taught_by else None,
         "lr": lr,
         "precision": precision,
         "keep": keep or (),

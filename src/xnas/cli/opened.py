@@ -47,7 +47,7 @@ class Opened:
             stated = settling.fine_tuned(self.model, stated, images, source) if source.is_tuned else stated
             self.preprocessing = settling.overridden(stated, source)
         self.classes = self._classes(card.classes, data)
-        set_card(self.model, Card(self.preprocessing, self.classes, named, self.white))
+        set_card(self.model, Card(self.preprocessing, self.classes, named, self.white, card.share))
         self._player = Player(self.model, call)
         self.task = self._task(data, named)
         set_card(self.model, replace(card_of(self.model), task=self.task.name))

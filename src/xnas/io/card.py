@@ -18,6 +18,8 @@ class Card:
     """What the outputs mean: one of `xnas.tasks.NAMES`."""
     white: float | None = None
     """The value that stands for white in image files of more than 8 bits, where they do not say."""
+    share: float = 1
+    """Of its MACs, what `shrink` has left since the model was last trained by `learn`."""
 
 
 def set_card(model: nn.Module, card: Card) -> None:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from xnas.errors import DataError
-from xnas.graph.cloning import clone
+from xnas.graph.cloning import clone, in_mode
+from xnas.graph.failures import raise_if_out_of_memory
 from xnas.graph.layout import in_fastest_layout
 from xnas.graph.tape import leaves
-from xnas.graph.traced import Traced
+from xnas.graph.traced import Traced, first_weight
 from xnas.io.batches import Batch
 from xnas.statistics.context import Context
 from xnas.statistics.correlation import main_output
@@ -57,7 +58,7 @@ class Criterion:
         self.traced, self.task, self.batches, self.context = traced, task, batches, context
         self.objective = Objective(traced, loss, batches)
         self.teacher = in_fastest_layout(clone(traced.model, share=True).requires_grad_(False), traced)
-        first = batches[0]
+        self.has_other_teacher, first = False, batches[0]
         if (output := main_output(self.outputs(self.teacher, first))) is None:
             raise DataError("The model returns no floating-point tensor to train on.")
         whole = task.name == "classify" if first.targets is None else not first.targets.is_floating_point()
@@ -67,6 +68,22 @@ class Criterion:
         self.metric_name = usual if metric is None else getattr(metric, "__name__", "score").strip("<_>")
         forms = {each.training: [each.tape.shapes[slot][1:] for slot in each.tape.outputs] for each in traced.examples}
         self._answers_in_training = forms.get(True, [])[: len(forms[False])] == forms[False]
+
+    def take_teacher(self, teacher: nn.Module) -> bool:
+        """Imitate another model in place of the original, if its outputs have the same shapes."""
+        teacher = in_mode(clone(teacher, share=True, dtype=self.traced.dtype), False).requires_grad_(False)
+        if first_weight(teacher).device != self.traced.device:
+            teacher = clone(teacher).to(self.traced.device)
+        try:
+            shapes = [
+                [each.shape for each in self.outputs(model, self.batches[0])] for model in (self.teacher, teacher)
+            ]
+        except RuntimeError as error:
+            raise_if_out_of_memory(error)
+            return False
+        if fits := shapes[0] == shapes[1]:
+            self.teacher, self.has_other_teacher = in_fastest_layout(teacher, self.traced), True
+        return fits
 
     def outputs(self, model: nn.Module, batch: Batch) -> list[Tensor]:
         """A detector decodes its boxes only in evaluation mode, so for imitation all but its layers run in that."""

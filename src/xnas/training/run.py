@@ -17,6 +17,7 @@ from xnas.io.samples import seed_for
 from xnas.report.data import Size
 from xnas.search.budget import as_cost, size_of
 from xnas.text import amount
+from xnas.training.criterion import Verdict
 from xnas.training.feed import IndexedFeed, StreamFeed, reseed
 from xnas.training.logs import Logs
 from xnas.training.schedule import Course
@@ -43,6 +44,7 @@ class History:
     best: Snapshot | None = None
     """Of those within the budget."""
     best_rank: tuple[float, float] = (-math.inf, -math.inf)
+    best_score: float = math.nan
     last_good: Snapshot | None = None
 
 
@@ -146,15 +148,17 @@ class Run:
 
     def _validate(self, place: str) -> None:
         history, model, started = self.history, self.trainer.model, time.perf_counter()
-        verdict = self.criterion.judge(model, islice(self.val.from_step(0), self.val.steps))
+        verdict = self._judge(model)
         self._checked(torch.tensor(verdict.loss))
         size: Size = size_of(self.traced, model)
         history.points.append((size.macs, size.params, verdict.score, place))
         history.last_good = snapshot(model)
-        if (as_cost(size) <= self.course.bound).all() and (history.best is None or verdict.rank > history.best_rank):
-            history.best, history.best_rank = history.last_good, verdict.rank
+        rank = verdict.rank[0] - self._head_start(), verdict.rank[1]
+        if (as_cost(size) <= self.course.bound).all() and (history.best is None or rank > history.best_rank):
+            history.best, history.best_rank, history.best_score = history.last_good, rank, verdict.score
         if math.isnan(history.teacher_loss):
-            history.teacher_loss = verdict.loss
+            taught = self.criterion.has_other_teacher
+            history.teacher_loss = (self._judge(self.criterion.teacher) if taught else verdict).loss
         history.distill &= verdict.loss >= min(
             history.teacher_loss, self.context.settings.outgrown * history.teacher_loss
         )
@@ -167,6 +171,20 @@ class Run:
         self.logs.add(history.step, measures)
         self._note = f"{self.criterion.metric_name} {verdict.score:.4g} at {amount(size.macs)} MACs"
         self._reserve = 1.5 * (time.perf_counter() - started)
+
+    def _judge(self, model: nn.Module) -> Verdict:
+        return self.criterion.judge(model, islice(self.val.from_step(0), self.val.steps))
+
+    @property
+    def val_is_memorised(self) -> bool:
+        settings, (*_, first_score, _) = self.context.settings, self.history.points[0]
+        many = self.criterion.metric_name == "accuracy" and self.val.samples >= settings.memorised_samples
+        return many and first_score >= settings.memorised_accuracy
+
+    def _head_start(self) -> float:
+        """What a cut of the original scores, before any training, only for knowing the validation data."""
+        is_fresh_cut = self.history.step == 0 and len(self.history.points) > 1
+        return self.context.settings.memorised_points if is_fresh_cut and self.val_is_memorised else 0
 
     def _save(self) -> None:
         self.history.seconds = time.perf_counter() - self.started

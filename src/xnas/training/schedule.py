@@ -12,7 +12,7 @@ VALIDATION_SAMPLES = 1024
 _VALIDATIONS, _MOST_STEPS = 8, 4
 # A rough model of a small CPU.
 _MACS_A_SECOND, _SECONDS_TO_TRACE_A_LAYER, _SECONDS_TO_STEP_A_LAYER = 3e10, 0.04, 4e-4
-_PASSES_FOR_A_CANDIDATE, _GPU_SPEED_UP = 7000, 100
+_PASSES_FOR_A_CANDIDATE, _PASSES_FOR_A_STEP, _GPU_SPEED_UP = 7000, 4, 100
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,11 @@ def on_the_way(start: Cost, bound: Cost, way: float) -> Cost:
     return np.maximum(between, bound) if (start > bound).any() else between
 
 
+def affords_candidates(samples: int, macs: float) -> bool:
+    """Whether a step with all its candidates takes at most a few passes over so many samples, or a moment."""
+    return max(_PASSES_FOR_A_STEP * samples, _MACS_A_SECOND / macs) >= 4 * _PASSES_FOR_A_CANDIDATE
+
+
 @dataclass(frozen=True)
 class Workload:
     """Worked out and not timed, so that a run is repeatable."""
@@ -75,9 +80,10 @@ class Workload:
         spare = self.settings.structural_share * self.expected_steps * self._step_seconds()
         return min(_MOST_STEPS, int(spare / (4 * one)))
 
-    def rate(self, fresh: bool) -> float:
+    def rate(self, fresh: bool, share: float) -> float:
         """The default optimiser's. From scratch, a longer run takes smaller steps. A trained model, though, can only
-        be shaken as hard as it has time to settle."""
+        be shaken as hard as it has time to settle, unless so small a `share` of it is left that it must learn anew."""
         from_scratch = min(self.settings.highest_rate, self.expected_steps**-0.4)
         fine_tuning = self.settings.fine_tuning_rate * self.expected_steps ** (1 / 3)
+        fine_tuning *= max(1, self.settings.deep_cut / max(share, 1e-3)) ** 1.5
         return from_scratch if fresh else min(from_scratch / 2, fine_tuning)

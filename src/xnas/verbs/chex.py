@@ -6,13 +6,12 @@ Hou et al., "CHEX: CHannel EXploration for CNN Model Compression", 2022.
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from xnas.graph.channels import Group, Sources
 from xnas.graph.cloning import clone
-from xnas.graph.costs import Cost, Costs, EstimatedTimes
+from xnas.graph.costs import Cost
 from xnas.graph.tape import named_tensors
 from xnas.graph.traced import Traced
 from xnas.moves.channels import Channels
@@ -68,10 +67,11 @@ class Chex(Strategy):
         return self.graph.stays(gone)
 
     def _shares(self, tensors: dict[str, Tensor]) -> dict[Group, Tensor]:
-        """Losses in proportion to what a unit costs make the allocation one threshold on the scales."""
-        costs, epilogues = Costs(self.graph, {}, EstimatedTimes()), self.traced.epilogues
-        tape = self.traced.examples[0].tape
-        worth = np.isfinite(self.bound) / np.maximum(self.bound, 1)
+        """A unit is worth its scale over that of all the stronger ones in its layer.
+
+        One threshold on the scales themselves would empty whole layers, since the next norm undoes their level.
+        """
+        epilogues, tape = self.traced.epilogues, self.traced.examples[0].tape
         for offer in self.channels.offers:
             group, scales = offer.group, []
             for layer in group.producers:
@@ -87,10 +87,10 @@ class Chex(Strategy):
                 ):
                     scales.append(_by_unit(group, layer.outputs, tensors[name].unsqueeze(1)).abs().mean(1))
             lengths = torch.linalg.vector_norm(_filters(group, tensors), dim=1)
-            scale = torch.stack(scales).mean(0) if scales else lengths / lengths.mean().clamp(min=1e-30)
+            scale = torch.stack(scales).mean(0) if scales else lengths
             ordered = scale.cpu().double().sort()
-            price = float(-costs.of_adding(group, np.array([-1]))[0] @ worth)
-            offer.order, offer.losses = ordered.indices, nn.functional.pad(ordered.values.cumsum(0), (1, 0)) * price
+            worth = ordered.values / ordered.values.flip(0).cumsum(0).flip(0).clamp(min=1e-30) * len(group.producers)
+            offer.order, offer.losses = ordered.indices, nn.functional.pad(worth.cumsum(0), (1, 0))
         return Edit.of(self.planner.plan(self.bound).chosen).gone
 
 

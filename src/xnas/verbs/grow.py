@@ -65,9 +65,8 @@ def grow(
         batches = screen(traced, batches, context.settings)
         before = size_of(traced, traced.model, original)
         bound = bounds(macs, params, before, GROWING)
-        grower = Grower(traced, batches, loss, context)
-        wider, lineage = grower.grown(bound, relay)
+        wider, lineage = Grower(traced, batches, loss, context).grown(bound, relay)
         report = describe(traced, before, wider, [], {})
         match_original(wider, original)
-    report.samples, report.seconds = count(grower.fit), time.perf_counter() - started
+    report.samples, report.seconds = count(batches), time.perf_counter() - started
     return Result(wider, report, lineage)

@@ -1,6 +1,7 @@
 """Spend a budget on the new units that gain most for their cost."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from xnas.errors import BudgetError, ModelError
 from xnas.graph.channels import Sources
+from xnas.graph.cloning import clone
 from xnas.graph.costs import Cost, Costs, EstimatedTimes, width_step
 from xnas.graph.failures import raise_if_out_of_memory
 from xnas.graph.internals import full_precision
@@ -23,6 +25,7 @@ from xnas.moves.growth.widening import Addition, copies_for, widened, with_idle_
 from xnas.refit.norms import match_batch_norms
 from xnas.report.layers import frozen_channels
 from xnas.search.budget import as_cost, size_of
+from xnas.settings import Settings
 from xnas.statistics.context import Context
 from xnas.statistics.objective import Loss, Objective
 
@@ -34,10 +37,9 @@ class Grower:
 
     def __init__(self, traced: Traced, batches: Sequence[Batch], loss: Loss | None, context: Context) -> None:
         self.traced, self.objective, self.context = traced, Objective(traced, loss, batches), context
-        samples = count(batches)
-        self.fit, self.check = split(batches, samples - samples // 4 * self.objective.supervised)
-        self.sites = _proven(traced, find_sites(traced, context.settings))
-        measure(self.sites, self.objective, self.fit, context)
+        self.batches, self.sites = batches, _proven(traced, find_sites(traced, context.settings))
+        self.rounds, self.check = _shared(batches, traced, self.objective.supervised, context.settings)
+        measure(self.sites, self.objective, self.rounds[-1], context)
 
     def grown(self, bound: Cost, relay: Relay) -> tuple[nn.Module, list[Sources]]:
         traced, generator = self.traced, self.context.generator(self.traced.device, "growth")
@@ -45,9 +47,31 @@ class Grower:
         model, copies = widened(traced, additions, relay is not None, generator)
         if self.objective.supervised:
             readers = list(dict.fromkeys(layer for addition in additions for layer in addition.site.group.consumers))
-            connect(model, readers, self.objective, self.fit, self.check, generator, self.context)
-        match_batch_norms(traced, model, self.fit, self.context.settings)
+            connected = clone(model)
+            moved = connect(connected, readers, self.objective, self.rounds, self.check, generator, self.context)
+            if moved and self._loss(connected) < self._first_loss:
+                model = connected
+        match_batch_norms(traced, model, self.batches, self.context.settings)
         return model, [traced.graph.sources(copies)]
+
+    @cached_property
+    def _first_loss(self) -> float:
+        return self._loss(self.traced.model)
+
+    def _loss(self, model: nn.Module) -> float:
+        return float(self.objective.losses(self.traced.player(model), self.batches).sum())
+
+
+def _shared(
+    batches: Sequence[Batch], traced: Traced, supervised: bool, settings: Settings
+) -> tuple[list[list[Batch]], list[Batch]]:
+    """The samples of each round, and those that check its step. A costly model gets fewer of all three."""
+    samples, least = count(batches), settings.least_growth_samples
+    if samples * size_of(traced, traced.model).macs <= settings.light_growth_macs:
+        fit, check = split(batches, samples - samples // 4 * supervised)
+        return [fit] * settings.connecting_rounds, check
+    rest, check = split(batches, samples - min(samples // 4, max(samples // 12, least // 2)) * supervised)
+    return [split(rest, max(samples // 8, least))[0]], check
 
 
 @full_precision()

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from xnas.ecosystems import returning_home
-from xnas.errors import DataError, XnasWarning
+from xnas.errors import DataError, ModelError, XnasWarning
 from xnas.graph.cloning import clone, match_original
 from xnas.graph.costs import Cost
 from xnas.graph.layout import in_usual_layout
@@ -37,13 +37,14 @@ from xnas.statistics.context import Context
 from xnas.statistics.objective import Loss
 from xnas.statistics.screening import screen
 from xnas.tasks import Task
+from xnas.training.ancestry import ancestor_of
 from xnas.training.criterion import Criterion, Verdict, implied_task
 from xnas.training.feed import IndexedFeed, StreamFeed, feed, reseed
 from xnas.training.logs import Logs
 from xnas.training.muon import Muon
 from xnas.training.optimizer_state import follow
 from xnas.training.run import History, Run
-from xnas.training.schedule import VALIDATION_SAMPLES, Course, Workload, events
+from xnas.training.schedule import VALIDATION_SAMPLES, Course, Workload, affords_candidates, events
 from xnas.training.snapshots import Checkpoint, revived
 from xnas.training.strategy import Strategy
 from xnas.training.text_labels import with_numbers
@@ -77,6 +78,7 @@ def learn(
     task: str | Task | None = None,
     pretrained: bool | None = None,
     distill: bool = True,
+    teacher: nn.Module | None = None,
     lr: float | None = None,
     optimizer: MakeOptimizer | None = None,
     batch_size: int | None = None,
@@ -106,6 +108,8 @@ def learn(
         metric: The same, for a batch's mean score, where higher is better. The default is accuracy, or else −loss.
         pretrained: Whether the model has been trained. The default is to find out from its loss.
         distill: Also imitate the original, if it is trained and the budget is no larger.
+        teacher: Imitate this in place of the original. For a result of `shrink`, the default is the model that it
+            came from, while your program still holds that.
         lr: The default optimiser's peak rate: each matrix moves by this share of its size at each step.
         optimizer: Makes another optimiser from a list of parameters. Its own rates are the peaks.
         batch_size: Over all processes. The default is a DataLoader's own, or 64.
@@ -123,12 +127,16 @@ def learn(
     if val is train:
         warnings.warn("`val` is the training data, so the score is too high. Set some aside.", XnasWarning, 2)
     processes = Processes.current(distributed)
-    context = Context(seed, settings or Settings(), processes)
+    settings = settings or Settings()
+    settings = settings if optimizer else replace(settings, new_unit_spread=settings.new_unit_spread_for_muon)
+    context = Context(seed, settings, processes)
     with undisturbed(seed):
         original = checked(model)
         train, val, classes = with_numbers(original, train, val, forward, processes)
         training, validation = (feed(data, batch_size, seed, processes, forward is not None) for data in (train, val))
         traced, batches = prepare(original, val, forward, keep, context, _COMPARED_SAMPLES)
+        if (left := card_of(traced.model).share) != 1:
+            set_card(traced.model, replace(card_of(traced.model), share=1))
         if classes:
             set_card(traced.model, replace(card_of(traced.model), classes=classes))
         if loss is None and batches[0].targets is None:
@@ -139,6 +147,10 @@ def learn(
             Criterion(traced, task, batches, loss, metric, context),
             size_of(traced, traced.model, original),
         )
+        if teacher is not None and not criterion.take_teacher(checked(teacher)):
+            raise ModelError("The teacher must take the model's inputs, and give outputs of the same shapes.")
+        if teacher is None and (dense := ancestor_of(original)) is not None:
+            criterion.take_teacher(dense)
         moves = find_moves(traced, context.settings, factorize and strategy != "chex")
         planner = Planner(traced, moves, size, context.settings)
         bound = _reachable(planner, macs, params)
@@ -152,24 +164,20 @@ def learn(
         work = Workload(
             size.macs, len(traced.graph.layers), per_step, length, seconds * processes.size, on_cpu, context.settings
         )
+        scale = min(bound / np.maximum(as_cost(size), 1))
         if strategy == "chex":
             method: Strategy = Chex(traced, size, bound, context)
             timetable = events(_CHEX_STEPS if steps is None else steps, *_CHEX_SPAN)
         else:
-            method = Search(
-                criterion,
-                train,
-                forward,
-                bound,
-                factorize,
-                _judge(criterion, validation),
-                bool(steps or work.affordable()),
-            )
-            first = 0.0 if pretrained and (shrinks or grows) else 0.15 if grows else 0.3
-            # A trained model comes down best in one step, which leaves the whole run for training.
-            usual = 1 if pretrained and shrinks else max(1, work.affordable())
-            timetable = events(usual if steps is None else steps, first, first + 0.3)
-        rate = lr or work.rate(fresh=bool(grows or not pretrained))
+            first = 0.0 if pretrained and (shrinks or grows) else 0.2
+            # A model changes size best in one step, which leaves the most time for training.
+            count = (1 if shrinks or grows else max(1, work.affordable())) if steps is None else steps
+            thorough = count <= work.affordable() or (steps is not None and affords_candidates(0, size.macs))
+            method = Search(criterion, train, forward, bound, factorize, _judge(criterion, validation), thorough)
+            timetable = events(count, first, first + 0.3)
+        # Most of the run is spent at the final size.
+        rate = lr or replace(work, macs=scale * size.macs).rate(bool(grows or not pretrained), left * min(1, scale))
+        teaches = criterion.has_other_teacher or (pretrained and not grows and left >= context.settings.deep_cut)
         trainer = Trainer(criterion, clone(traced.model), optimizer or partial(Muon, lr=rate), precision)
         identity = {
             # An untrained model starts from other random weights each time, and those do not matter.
@@ -180,10 +188,11 @@ def learn(
             "budget": bound.tolist(),
             "length": (passes, seconds),
             "strategy": (strategy, steps, factorize, sorted(traced.keep), distill, pretrained),
+            "teacher": criterion.has_other_teacher and fingerprint(named_tensors(criterion.teacher)),
             "optimiser": (type(trainer.optimizer).__name__, trainer.rates),
             "seed": seed,
         }
-        course, history = Course(timetable, bound, length, seconds), History(bool(distill and pretrained and not grows))
+        course, history = Course(timetable, bound, length, seconds), History(bool(distill and teaches))
         if checkpoint:
             alone = partial(feed, train, batch_size, seed, Processes(), forward is not None)
             identity["training set"] = processes.lead(lambda: _content(alone()))
@@ -229,7 +238,8 @@ def restructure(
         )
         planner = Planner(traced, find_moves(traced, context.settings, factorize), size, context.settings)
         bound = _reachable(planner, macs, params)
-        search = Search(criterion, train, forward, bound, factorize, _judge(criterion, validation))
+        thorough = affords_candidates(feed(train, None, seed, processes, forward is not None).samples, size.macs)
+        search = Search(criterion, train, forward, bound, factorize, _judge(criterion, validation), thorough)
         winner, choice = search.step(clone(traced.model), 1, seed)
         report = _report(planner, criterion, in_usual_layout(winner.model))
         match_original(winner.model, original)
@@ -294,8 +304,13 @@ def _result(run: Run, planner: Planner, by_params: bool) -> Result:
     report = _report(planner, run.criterion, revived(history.best, run.traced.model))
     if run.resumed_at is not None:
         report.notes.append(f"The run was resumed from its checkpoint at step {run.resumed_at}.")
+    if run.val_is_memorised:
+        report.notes.append(
+            "The original gets nearly all the validation data right. If it was trained on them, every score here is "
+            "too high and understates what training gained. Validate on other data."
+        )
     report.front, report.steps = front(history.points, by_params), history.choices
-    report.metric, report.score, report.samples = run.criterion.metric_name, history.best_rank[0], run.train.samples
+    report.metric, report.score, report.samples = run.criterion.metric_name, history.best_score, run.train.samples
     report.epochs = history.step / run.train.steps
     report.seconds, report.structural_seconds = time.perf_counter() - run.started, history.structural_seconds
     return Result(run.model(history.best), report)

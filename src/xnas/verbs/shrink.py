@@ -28,6 +28,7 @@ from xnas.statistics.context import Context
 from xnas.statistics.screening import screen
 from xnas.statistics.splits import Splits, split_samples
 from xnas.tasks import Task
+from xnas.training.ancestry import note_ancestor
 from xnas.training.recovery import recovered
 from xnas.verbs.aiming import bound_of, each_budget, within_budget, within_drop
 from xnas.verbs.curve import draw_curve
@@ -187,6 +188,7 @@ def shrink(
         draw_curve(reports, tried, planner, comparison, validator, splits.fit)
         for result in results:
             match_original(result.model, original)
+            note_ancestor(result.model, original, result.report.after.macs / max(1, planner.before.macs))
             result.report.seconds = time.perf_counter() - started
     return results if several else results[0]
 

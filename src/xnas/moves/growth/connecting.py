@@ -1,7 +1,8 @@
 """Give new units their output weights: a least-squares step, if it really lowers the loss."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -17,54 +18,59 @@ from xnas.statistics.objective import Objective
 from xnas.statistics.quadratic import ridge
 from xnas.subspace.moments import Moments
 
-_PIECES, _HALVINGS = 16, 12
+_PIECES, _FIRST_HALVINGS, _HALVINGS = 16, 3, 11
 
 
 def connect(
     model: nn.Module,
     readers: list[Layer],
     objective: Objective,
-    fit: Sequence[Batch],
+    rounds: Sequence[Sequence[Batch]],
     check: Sequence[Batch],
     generator: torch.Generator,
     context: Context,
-) -> None:
-    """Take a few steps. The loss must fall on `fit`, and beyond doubt on `check`, which they have not seen."""
+) -> bool:
+    """Take a step on each round's samples while the loss falls beyond doubt on `check`. Says if it took any."""
     size = max(1, count(check) // _PIECES)
     pieces = [batch[at : at + size] for batch in check for at in range(0, batch.size if batch.divisible else 1, size)]
     if len(pieces) < 4:
-        return
+        return False
     player = objective.traced.player(model)
     tensors = named_tensors(model)
-
-    def losses(batches: Sequence[Batch]) -> Tensor:
-        return objective.losses(player, batches).nan_to_num(torch.inf)
 
     def move(length: float) -> None:
         player.write(tensors, {name: start[name] + length * step for name, step in steps.items()})
 
-    before, on_fit, first = losses(pieces), losses(fit).sum(), 0
-    for _ in range(context.settings.connecting_rounds):
+    def losses_at(halvings: int) -> Tensor:
+        move(longest / 2**halvings)
+        return objective.losses(player, pieces).nan_to_num(torch.inf)
+
+    before, best = objective.losses(player, pieces).nan_to_num(torch.inf), _FIRST_HALVINGS
+    for taken, fit in enumerate(rounds):
         steps, slope = _steps(player, readers, objective, fit, generator, context)
         start = {name: tensors[name].clone() for name in steps}
         # No useful step is longer than the one that would take a parabola down to zero.
         longest = 2 * float(before.sum().abs()) / count(pieces) / max(slope, 1e-30)
-        best, after = None, before
-        for halvings in range(first, _HALVINGS):
-            move(longest / 2**halvings)
-            if (tried := losses(pieces)).sum() < after.sum():
-                best, after = halvings, tried
-            elif best is not None:
-                break
+        # The next step will be about as long as the last.
+        best, after = _line_search(cache(losses_at), best)
         falls = before - after
-        if best is not None and falls.mean() > 2 * falls.std() / len(falls) ** 0.5:
-            move(longest / 2**best)
-            if (lower := losses(fit).sum()) < on_fit:
-                # The next step will be about as long.
-                before, on_fit, first = after, lower, max(0, best - 1)
-                continue
-        move(0)
-        return
+        if not falls.mean() > 2 * falls.std() / len(falls) ** 0.5:
+            move(0)
+            return taken > 0
+        move(longest / 2**best)
+        before = after
+    return True
+
+
+def _line_search(losses_at: Callable[[int], Tensor], halvings: int) -> tuple[int, Tensor]:
+    """Go downhill from a guess. Shorter steps come first, since a long one may overflow."""
+    for way, end in ((1, _HALVINGS), (-1, 0)):
+        first = halvings
+        while halvings != end and not losses_at(halvings).sum() < losses_at(halvings + way).sum():
+            halvings += way
+        if halvings != first:
+            break
+    return halvings, losses_at(halvings)
 
 
 def _steps(
@@ -79,7 +85,7 @@ def _steps(
 
     Also returns how fast the mean loss falls along the steps.
     """
-    epilogues, wanted = objective.traced.epilogues, context.settings.fit_rows
+    epilogues, wanted = objective.traced.epilogues, context.settings.growth_rows
     moments: dict[Layer, Moments] = defaultdict(Moments)
     for batch in context.progress.track(batches, "Connecting"):
         run = player.start(batch.inputs)

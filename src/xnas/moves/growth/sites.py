@@ -125,7 +125,7 @@ def measure(
             continue
         taps = objective.taps(run, batch, {position for pair in places.values() for position in pair})
         for site, (at, after) in places.items():
-            wanted = -(-context.settings.fit_rows * batch.size // count(batches))
+            wanted = -(-context.settings.growth_rows * batch.size // count(batches))
             site.observe(Geometry.of(run.tape.ops[at], run.tape), taps[at], taps[after], wanted, generator)
     sites[:] = [site for site in sites if site.joint.count > 1]
     for site in sites:
