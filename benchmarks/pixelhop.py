@@ -35,7 +35,7 @@ SMALL = PAPER["fashion"]["small"][0]
 MODELS = {
     "small": ("small", {}),
     "large": ("large", {}),
-    "paper": ("large", {"method": "paper", "threshold": 1e-5}),
+    "paper": ("large", {"method": "paper"}),
     "fast": ("small", {"max_macs": 500_000}),
     "huge": ("large", {"max_params": 750_000}),
 }

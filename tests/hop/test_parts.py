@@ -82,8 +82,11 @@ def test_the_discriminant_directions_recover_planted_ones():
     planted = torch.linalg.qr(torch.randn(12, 3)).Q.T
     noise = 0.02 * torch.randn(8, 12, 12)
     contrasts = torch.einsum("mk,ki,kj->mij", torch.randn(8, 3), planted, planted) + noise + noise.mT
-    found = discriminant._best_directions(contrasts, 3)
+    found = discriminant._best_directions(contrasts, 3, planted[:0])
     assert ((found @ planted.T).abs().amax(0) > 0.98).all()
+    for left in range(3):
+        [last] = discriminant._best_directions(contrasts, 1, planted[torch.arange(3) != left])
+        assert abs(last @ planted[left]) > 0.98
 
 
 def test_cross_entropy_is_the_entropy_less_the_mutual_information():

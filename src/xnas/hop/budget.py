@@ -27,10 +27,10 @@ class Budget:
                 self.smallest,
             )
 
-    def widths(self, shares: Sequence[float]) -> list[int]:
-        """How many kernels each hop may have, if it takes its share of the budget."""
-        spare = self.total - self.smallest
-        return [1 + int(share * spare // cost) for cost, share in zip(self.kernel_costs, shares, strict=True)]
+    def widths(self, share: float, most: int) -> list[int]:
+        """How many kernels each hop may have, if together they may take this share of the budget."""
+        each = share * (self.total - self.smallest) / len(self.kernel_costs)
+        return [min(most, 1 + int(each // cost)) for cost in self.kernel_costs]
 
     def features(self, spent: int) -> int:
         """How many features the head can weigh, once the hops have taken `spent`."""

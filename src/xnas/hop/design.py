@@ -9,7 +9,7 @@ import numpy as np
 from xnas.hop.hops import Layout, RectifiedHop
 from xnas.hop.images import Images
 from xnas.hop.network import PixelHopNet, count_parameters
-from xnas.hop.tree import Tree, grow_tree, require_room, saab_hop
+from xnas.hop.tree import Tree, grow_tree, require_room
 
 KERNEL_SIZE = 3
 # A side is halved if it is at least this long, and hops are added until no side is longer than the second.
@@ -86,7 +86,7 @@ class Design:
         stack = network.stack
         for layout, width in zip(*self.tree(), strict=True):
             parents = [child * stack.output_shape[0] // width for child in range(width)] if stack.hops else None
-            stack.hops.append(saab_hop(stack, width, layout, parents, self.signs))
+            stack.hops.append(RectifiedHop(stack.output_shape, width, layout, parents))
         if self.kernels:
             stack.hops.append(self.discriminant_hop(stack.output_shape))
         # Other values would let an exporter leave work out.

@@ -25,7 +25,7 @@ from xnas.subspace.regression import leading_eigenpairs, principal_directions
 from xnas.subspace.selection import forward_selection
 
 _SAMPLE, _WHITENING_SAMPLE, _BATCH = 4000, 500, 64
-_WHITENING_RIDGE = 0.1
+_WHITENING_RIDGE, _OVERLAP_RIDGE = 0.03, 0.01
 # The most kernels that one round finds, and the most features from which it takes the errors.
 _ROUND, _KNOWN_FEATURES = 256, 1200
 _KNOWN_CELLS = 4
@@ -69,7 +69,9 @@ class Kernels:
         residuals = sample.targets - Ridge.fit(known, sample.targets, usual_ridge(len(known))).scores(known)
         if residuals.shape[1] > _RESIDUALS:
             residuals = residuals @ principal_directions(residuals, _RESIDUALS)[1]
-        self.mixes = torch.cat([self.mixes, _best_directions(self._contrasts(sample.maps, residuals), count)])
+        self.mixes = torch.cat(
+            [self.mixes, _best_directions(self._contrasts(sample.maps, residuals), count, self.mixes)]
+        )
 
     def hop(self, design: Design, first: int = 0) -> RectifiedHop:
         """The design's hop, with the kernels from `first` on."""
@@ -112,14 +114,22 @@ def discriminant_hop(tree: HopStack, data: TrainingSet, design: Design) -> Recti
     return kernels.hop(design)
 
 
-def _best_directions(contrasts: Tensor, count: int) -> Tensor:
-    """`(count, d)` unit vectors w whose outer products wwᵀ together span the most of the contrasts."""
+def _best_directions(contrasts: Tensor, count: int, taken: Tensor) -> Tensor:
+    """`(count, d)` unit vectors w whose outer products wwᵀ span the most of the contrasts, beside those `taken`."""
     values, vectors = torch.linalg.eigh(contrasts)
     strongest = values.abs().flatten().topk(min(values.numel(), max(640, 4 * count))).indices
     candidates = vectors.mT.flatten(0, 1)[strongest]
     # The inner product of wwᵀ with vvᵀ is (wᵀv)², and with a contrast M it is wᵀMw.
-    overlaps = (candidates @ candidates.T).square()
-    explained = torch.stack([((candidates @ contrast) * candidates).sum(1) for contrast in contrasts], 1)
-    chosen = candidates[forward_selection(overlaps, explained, count, ridge=0.01).order]
+    both = torch.cat([taken, candidates])
+    overlaps = (both @ both.T).square()
+    overlaps.diagonal().add_(_OVERLAP_RIDGE)
+    explained = torch.stack([((both @ contrast) * both).sum(1) for contrast in contrasts], 1)
+    given = len(taken)
+    shared = torch.cholesky_solve(overlaps[:given, given:], torch.linalg.cholesky(overlaps[:given, :given])).T
+    overlaps, explained = (
+        overlaps[given:, given:] - shared @ overlaps[:given, given:],
+        explained[given:] - shared @ explained[:given],
+    )
+    chosen = candidates[forward_selection(overlaps, explained, count).order]
     # When the candidates run out, each comes again with the other sign.
     return torch.cat([chosen * (-1) ** turn for turn in range(math.ceil(count / len(chosen)))])[:count]

@@ -15,7 +15,7 @@ from xnas.hop.channelwise import by_depthwise, by_patches
 FLOOR = 1e-3
 """Added under every square root, whose slope at zero would otherwise magnify rounding errors."""
 # The deviation of a pooling window, in cells.
-_WINDOW_WIDTH = 0.42
+_WINDOW_WIDTH = 0.47
 # In deviations of a whitened response: a cell with weaker responses than this is not amplified.
 _FAINT = 0.1
 # Children a parent from which one matrix product beats copying the parent for each of them.

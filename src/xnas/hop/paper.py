@@ -22,9 +22,8 @@ from xnas.subspace.moments import Moments
 from xnas.subspace.regression import least_squares
 
 _KERNEL_SIZE = 5
-# Of the budget. The last hop's maps are tiny, so it needs a kernel for about each feature, and those are the best.
-_SHARE, _LAST_SHARE = 0.3, 0.42
-_MOST_KERNELS, _MOST_LAST_KERNELS, _IMAGES_A_KERNEL = 300, 4096, 16
+_KERNEL_SHARE = 0.3
+_MOST_KERNELS = 2048
 # A LAG unit is solved from a square matrix of features, which at this size takes 0.4 GiB.
 _MOST_FEATURES = 10_240
 _DROP_SHARE = 0.1
@@ -34,7 +33,7 @@ _SAMPLE = 8000
 _BINS = 16
 _LAG_SHARPNESS = 10.0
 _RIDGES = (0.01, 0.05, 0.25, 1.25)
-_CLASSIFIER_SAMPLE = 20_000
+_CLASSIFIER_SAMPLE, _UNSEEN_FOR_AN_OUTPUT = 20_000, 30
 
 
 def fit_paper(
@@ -43,11 +42,7 @@ def fit_paper(
     """The network and its tree's energies. At most `n_selected` features of each hop are used."""
     layouts = max_pooling_layouts(data.images.shape, _KERNEL_SIZE, None)
     budget = Budget(max_params, data, layouts)
-    widths = [min(width, _MOST_KERNELS) for width in budget.widths([_SHARE / len(layouts)] * len(layouts))]
-    plenty = min(
-        budget.widths([_LAST_SHARE] * len(layouts))[-1], len(data.rows) // _IMAGES_A_KERNEL, _MOST_LAST_KERNELS
-    )
-    widths[-1] = max(widths[-1], plenty)
+    widths = budget.widths(_KERNEL_SHARE, _MOST_KERNELS)
     stack, energies = grow_tree(data.images, data.fitted, layouts, widths, threshold, _DROP_SHARE * threshold)
     columns = _rank_features(stack, data, min(_MOST_FEATURES, budget.features(count_parameters(stack))), n_selected)
     selected = torch.cat(columns)
@@ -126,15 +121,27 @@ def _fit_heads(
 ) -> list[Head]:
     """For each ridge: a LAG unit on each hop and least squares on their outputs, as one linear map."""
     centres = _class_centres(features, sizes, data, rows, clusters) if clusters > 1 else None
-    units = [Moments() for _ in sizes]
-    for x, y in data.stream(features, rows, "LAG"):
+    units, outputs = [Moments() for _ in sizes], [Moments() for _ in ridges]
+
+    def observe(x: Tensor, y: Tensor) -> None:
         for hop, part in enumerate(x.split(sizes, 1)):
             units[hop].update(part, y if centres is None else lag_targets(part, y.argmax(1), centres[hop]))
-    lags = [torch.block_diag(*(_ridge_regression(unit, ridge) for unit in units)) for ridge in ridges]
-    outputs = [Moments() for _ in ridges]
-    for x, y in data.stream(features, rows[:_CLASSIFIER_SAMPLE], "Classifier"):
+
+    def solved() -> list[Tensor]:
+        return [torch.block_diag(*(_ridge_regression(unit, ridge) for unit in units)) for ridge in ridges]
+
+    # On their own training images, the units with the most features would seem better than they are.
+    unseen = min(len(rows) // 6, _CLASSIFIER_SAMPLE)
+    unseen *= unseen >= _UNSEEN_FOR_AN_OUTPUT * len(sizes) * data.classes * clusters
+    for x, y in data.stream(features, rows[: len(rows) - unseen], "LAG"):
+        observe(x, y)
+    lags = solved()
+    for x, y in data.stream(features, rows[-unseen:] if unseen else rows[:_CLASSIFIER_SAMPLE], "Classifier"):
         for output, lag in zip(outputs, lags, strict=True):
             output.update((x @ lag).double(), y.double())
+        if unseen:
+            observe(x, y)
+    lags = solved() if unseen else lags
     heads = []
     for output, lag in zip(outputs, lags, strict=True):
         weights = least_squares(output.xx(), output.xy(), 1e-6 * output.count)

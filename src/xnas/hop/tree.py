@@ -18,8 +18,6 @@ from xnas.subspace.regression import leading_eigenpairs
 # Kernels have few taps, so this many images, at about this many positions along each side, settle them.
 _SAMPLE = 2000
 _POSITIONS = 8
-# The share of the images whose mean response may stay below zero.
-_CLIPPED = 0.01
 
 
 class Tree(NamedTuple):
@@ -99,31 +97,24 @@ def grow_tree(
         variances, kernels = saab_kernels(moments.xx().double())
         shares = variances / variances.sum(1, keepdim=True).clamp(min=1e-30)
         energy = (parent_energy[parents].unsqueeze(1) * shares).float()
-        if signs == 2 and not depth:
-            kernels, energy = torch.cat([kernels, -kernels], 1), energy.repeat(1, 2) / 2
+        if layout.grid is not None and not depth:
+            kernels, energy = _with_negatives(kernels, energy, images.shape[0], signs)
         family, child = _strongest(energy, drop, widths[depth])
-        hop = saab_hop(stack, len(child), layout, parents[family].tolist() if depth else None, signs)
+        kind = Hop if layout.grid is None else RectifiedHop
+        hop = kind(stack.output_shape, len(child), layout, parents[family].tolist() if depth else None)
         hop.to(images.device).weight.copy_(kernels[family, child].view_as(hop.weight))
-        if hop.bias is not None:
-            hop.bias.copy_(_lift(hop, stack, images, rows))
         stack.hops.append(hop)
         parent_energy = energy[family, child]
         energies.append(parent_energy)
     return Tree(stack, energies)
 
 
-def saab_hop(stack: HopStack, kernels: int, layout: Layout, parents: list[int] | None, signs: int) -> Hop:
-    """An unfitted hop to follow the stack."""
-    if layout.grid is None:
-        return Hop(stack.output_shape, kernels, layout, parents)
-    lifted = not stack.hops and stack.image_shape[0] > 1 and kernels > 1 and signs == 1
-    return RectifiedHop(stack.output_shape, kernels, layout, parents, bias=lifted)
-
-
-def _lift(hop: Hop, stack: HopStack, images: Images, rows: np.ndarray) -> Tensor:
-    """The Saab bias. Without it the rectifier would pass only one of two opposite colours."""
-    means = images.map(lambda batch: hop.respond(stack.maps(batch)).mean((2, 3)), rows, stack.batch_size)
-    return -means.quantile(_CLIPPED, dim=0).clamp(max=0)
+def _with_negatives(kernels: Tensor, energy: Tensor, channels: int, signs: int) -> tuple[Tensor, Tensor]:
+    """A rectifier passes one of two opposite colours, so kernels that answer a flat tint always get both signs."""
+    tint = kernels[0].unflatten(1, (channels, -1)).sum(2).var(1, correction=0) * channels**2 / kernels.shape[2]
+    twinned = (tint > 0.5) | (signs == 2)
+    energy = energy / (1 + twinned)
+    return torch.cat([kernels, -kernels[:, twinned]], 1), torch.cat([energy, energy[:, twinned]], 1)
 
 
 def sample_patches(maps: Tensor, layout: Layout) -> Tensor:
