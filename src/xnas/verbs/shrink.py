@@ -188,6 +188,7 @@ def shrink(
         draw_curve(reports, tried, planner, comparison, validator, splits.fit)
         for result in results:
             match_original(result.model, original)
+            assert result.report.after is not None
             note_ancestor(result.model, original, result.report.after.macs / max(1, planner.before.macs))
             result.report.seconds = time.perf_counter() - started
     return results if several else results[0]
