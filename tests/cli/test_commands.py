@@ -157,10 +157,11 @@ def test_learn(xnas, tmp_path):
     assert {path.name for path in tmp_path.glob("*small*")} == {"small.st", "small-last-good.st"}
 
 
-def test_learn_takes_a_teacher(xnas):
-    command = f"learn {OWN} --data images --classes classes.txt --steps 0 --epochs 2 --lr 0.1 -o out.st --json"
-    own, other = (xnas(f"{command} --teacher net.py:build {more}") for more in ("--teacher-weights net.pt", ""))
-    assert own["fidelity"]["relative_error"] != other["fidelity"]["relative_error"]
+def test_learn_takes_a_teacher(xnas, tmp_path):
+    command = f"learn {OWN} --data images --classes classes.txt --steps 0 --epochs 1 -o out.st"
+    (tmp_path / "other.py").write_text("from torch import nn\ndef build():\n    return nn.Conv2d(3, 5, 1)\n")
+    assert xnas(f"{command} --teacher net.py:build --teacher-weights net.pt --json")["score"] == 100
+    assert "teacher must" in xnas(f"{command} --teacher other.py:build", fails=True)
     assert "needs `--teacher`" in xnas(f"{command} --teacher-weights net.pt", fails=True)
 
 

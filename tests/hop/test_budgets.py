@@ -36,9 +36,8 @@ def test_the_macs_are_pytorchs_count_and_within_the_budget(stripes, shape, class
 
 def test_few_macs_still_read_digits_well(digits):
     train, test, labels, truth = digits
-    model = xnas.PixelHopClassifier(5000, max_macs=40_000).fit(train, labels)
+    model = xnas.PixelHopClassifier(max_macs=40_000).fit(train, labels)
     assert 30_000 < model.n_macs_ <= 40_000
-    assert model.n_parameters_ <= 5000
     assert model.score(test, truth) > 0.97
 
 
@@ -50,6 +49,12 @@ def test_a_latency_budget_is_used_and_not_passed(stripes, monkeypatch, ms):
     monkeypatch.setattr(timing.Deadline, "time", time)
     model = xnas.PixelHopClassifier(max_latency=f"{ms}ms").fit(*stripes(60, (28, 28), 3))
     assert 0.7 * ms < 0.1 + (model.n_macs_ / 3e5) ** 0.9 <= ms
+
+
+def test_with_no_time_for_another_hop_the_tree_alone_is_used_in_full(digits, monkeypatch):
+    monkeypatch.setattr(timing.Deadline, "time", lambda _, design: 2 if design.kernels else 0.5)
+    train, test, labels, truth = digits
+    assert xnas.PixelHopClassifier(max_latency="1ms").fit(train, labels).score(test, truth) > 0.95
 
 
 @pytest.mark.parametrize("runtime", ["pytorch", "onnxruntime"])

@@ -18,7 +18,7 @@ _KERNEL_SAMPLE, _FITTED_SAMPLE, _CHECKED_SAMPLE = 1500, 4000, 1000
 # All designs are scaled down by one factor, until none has more kernels or features than this.
 _MOST_KERNELS, _MOST_FEATURES = 96, 900
 # With fewer features than this, the best of the tree's own may be worth more than a further hop.
-_FEW_FEATURES = 400
+FEW_FEATURES = 400
 # Beside so many kernels, a tree with both signs and larger patches cost little, and keep the kernels distinct.
 _WIDE_FROM, _ROOM_FOR_WIDE = 1024, 20
 # A class does not depend on left and right if mirroring raises the held-out loss by less than this factor.
@@ -34,7 +34,7 @@ def rivals(smallest: Design, limits: Limits) -> list[Design]:
         return [found for cells in grids if (found := replace(smallest, size=size, cells=cells).widest(limits))]
 
     designs = [design for size in sizes for design in widest(size)]
-    return designs + widest(0) if all(design.features < _FEW_FEATURES for design in designs) else designs
+    return designs + widest(0) if all(design.features < FEW_FEATURES for design in designs) else designs
 
 
 def choose(data: TrainingSet, smallest: Design, limits: Limits) -> Design:

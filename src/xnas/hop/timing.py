@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from xnas.errors import BudgetError
-from xnas.hop.choosing import rivals
+from xnas.hop.choosing import FEW_FEATURES, rivals
 from xnas.hop.design import Design, Limits
 from xnas.search.latency import RUNTIMES, Runtime
 
@@ -30,9 +30,15 @@ class Deadline:
                 f"in {RUNTIMES[self.runtime.name]} on this machine. Raise it, or make the images smaller."
             )
         typical = max(rivals(smallest, limits), key=lambda design: (design.cells, design.size))
-        macs = self._widest(typical, smallest, limits).sketch().n_macs
-        in_time = self.time(typical) <= _AIM * self.ms
-        return self._widest(choose(limits if in_time else replace(limits, macs=macs)), smallest, limits)
+        found = self._widest(typical, smallest, limits)
+        if found.features < FEW_FEATURES:
+            # A further hop's fixed cost may leave next to no time for its kernels.
+            tree_alone = self._widest(replace(smallest, cells=typical.cells), smallest, limits)
+            if tree_alone.features > found.features:
+                return tree_alone
+        chosen = choose(limits if found == typical else replace(limits, macs=found.sketch().n_macs))
+        widened = self._widest(chosen, smallest, limits)
+        return found if widened == smallest else widened
 
     def time(self, design: Design) -> float:
         if design not in self._times:
