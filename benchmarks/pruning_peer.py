@@ -50,6 +50,8 @@ def gradients(model, images):
 def prune(model, x, budget, criterion, slopes, ignored, globally):
     """The least pruned model within the budget, by bisection on the pruning ratio."""
 
+    deepest = max(0.8, 1.1 - budget)
+
     def pruned(ratio):
         small = copy.deepcopy(model)
         for parameter, slope in zip(small.parameters(), slopes, strict=True):
@@ -59,13 +61,13 @@ def prune(model, x, budget, criterion, slopes, ignored, globally):
             x[:1],
             CRITERIA[criterion](),
             pruning_ratio=ratio,
-            max_pruning_ratio=0.9,
+            max_pruning_ratio=max(0.9, deepest),
             global_pruning=globally,
             ignored_layers=[module for name, module in small.named_modules() if ignored(name)],
         ).step()
         return small.eval()
 
-    low, high, best, bound = 0.0, 0.8, None, budget * macs(model, x)
+    low, high, best, bound = 0.0, deepest, None, budget * macs(model, x)
     for _ in range(7):
         small = pruned((low + high) / 2)
         if macs(small, x) <= bound:

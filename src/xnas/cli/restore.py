@@ -35,7 +35,7 @@ def train(
     scale: Annotated[int, Option(help="For sr: 2, 3 or 4.")] = 4,
     sigma: Annotated[float, Option(help="For denoise: the noise's deviation, of 255.")] = 25,
     ratio: Annotated[float, Option(help="For jpeg: the raw size over the file's.")] = 20,
-    network: Annotated[str, Option(help="srresnet, or for sr also lapsrn.")] = "srresnet",
+    network: Annotated[str | None, Option(help="For sr: subpixel, the default, srresnet or lapsrn.")] = None,
     start: Annotated[str | None, Option(help="direct, or large to train a larger network and prune it.")] = None,
     checkpoint: options.Checkpoint = None,
     logs: options.Logs = None,

@@ -1,7 +1,7 @@
 """Temperature scaling: the one factor that turns class scores into honest probabilities."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from scipy.optimize import minimize_scalar
 from torch import Tensor
@@ -26,8 +26,8 @@ def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, float]:
     return math.exp(best.x), best.fun
 
 
-def best_calibrated(features: Tensor, labels: Tensor, heads: Sequence[Head]) -> tuple[int, float]:
-    """Which head has the least log loss once it is calibrated, and its factor."""
-    trials = [calibrate(features @ weights + intercept, labels) for weights, intercept in heads]
+def best_calibrated(scores: Iterable[Tensor], labels: Tensor) -> tuple[int, float]:
+    """Which head's scores have the least log loss once they are calibrated, and their factor."""
+    trials = [calibrate(each, labels) for each in scores]
     best = min(range(len(trials)), key=lambda index: trials[index][1])
     return best, trials[best][0]

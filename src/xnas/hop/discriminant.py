@@ -21,6 +21,7 @@ from xnas.hop.network import HopStack
 from xnas.hop.ridge import Ridge, usual_ridge
 from xnas.hop.training_set import TrainingSet
 from xnas.hop.tree import sample_patches
+from xnas.subspace import extension
 from xnas.subspace.regression import leading_eigenpairs, principal_directions
 from xnas.subspace.selection import forward_selection
 
@@ -121,15 +122,8 @@ def _best_directions(contrasts: Tensor, count: int, taken: Tensor) -> Tensor:
     candidates = vectors.mT.flatten(0, 1)[strongest]
     # The inner product of wwᵀ with vvᵀ is (wᵀv)², and with a contrast M it is wᵀMw.
     both = torch.cat([taken, candidates])
-    overlaps = (both @ both.T).square()
-    overlaps.diagonal().add_(_OVERLAP_RIDGE)
     explained = torch.stack([((both @ contrast) * both).sum(1) for contrast in contrasts], 1)
-    given = len(taken)
-    shared = torch.cholesky_solve(overlaps[:given, given:], torch.linalg.cholesky(overlaps[:given, :given])).T
-    overlaps, explained = (
-        overlaps[given:, given:] - shared @ overlaps[:given, given:],
-        explained[given:] - shared @ explained[:given],
-    )
-    chosen = candidates[forward_selection(overlaps, explained, count).order]
+    left = extension.residuals((both @ both.T).square(), explained, len(taken), _OVERLAP_RIDGE)
+    chosen = candidates[forward_selection(left.xx, left.xy, count, _OVERLAP_RIDGE).order]
     # When the candidates run out, each comes again with the other sign.
     return torch.cat([chosen * (-1) ** turn for turn in range(math.ceil(count / len(chosen)))])[:count]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from xnas.hop.calibration import Head, calibrate
+from xnas.hop.calibration import Head, best_calibrated
 from xnas.hop.images import batches
 from xnas.hop.network import HopStack, PixelHopNet, take_columns
 from xnas.hop.ridge import Standardiser, most_telling, usual_ridge
@@ -73,10 +73,9 @@ def fit_head(stack: HopStack, data: TrainingSet, count: int) -> PixelHopNet:
     heads = descend(features, _TRIED, data, data.fitted)
     weights, intercepts = (torch.cat(parts, -1) for parts in zip(*heads, strict=True))
     scores = data.images.map(lambda images: features.of(images) @ weights + intercepts, data.held_out, stack.batch_size)
-    trials = [calibrate(part, data.labels_of(data.held_out)) for part in scores.split(data.classes, 1)]
-    best = min(range(len(trials)), key=lambda index: trials[index][1])
+    best, factor = best_calibrated(scores.split(data.classes, 1), data.labels_of(data.held_out))
     head = descend(features, _TRIED[best : best + 1], data, data.rows)[0] if data.is_scarce else heads[best]
-    return features.network(trials[best][0] * head[0], trials[best][0] * head[1])
+    return features.network(factor * head[0], factor * head[1])
 
 
 def descend(

@@ -54,7 +54,8 @@ def fit_paper(
     heads = _fit_heads(features, sizes, data, data.fitted, clusters, _RIDGES)
     best, factor = len(heads) - 1, 1.0
     if len(data.held_out):
-        best, factor = best_calibrated(features(data.held_out), data.labels_of(data.held_out), heads)
+        x, labels = features(data.held_out), data.labels_of(data.held_out)
+        best, factor = best_calibrated((x @ weights + intercept for weights, intercept in heads), labels)
     weights, intercept = heads[best]
     if data.is_scarce:
         [(weights, intercept)] = _fit_heads(features, sizes, data, data.rows, clusters, [_RIDGES[best]])

@@ -1,12 +1,15 @@
 """Networks that give what to add to an image. Their last layer starts at zero.
 
-Both upsample by nearest neighbours and a convolution, as X-SRGAN does, so that single channels can be pruned there.
+SRResNet and LapSRN upsample by nearest neighbours and a convolution, as X-SRGAN does, so that single channels can be
+pruned there.
 """
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 _SLOPE = 0.1
+# Pixels vary by about a quarter, and the detail that enlarging misses by a few hundredths.
+_PIXEL_GAIN, _DETAIL = 4, 0.03
 
 
 def _conv(inputs: int, outputs: int) -> nn.Conv2d:
@@ -85,4 +88,18 @@ class LapSRN(nn.Module):
         return image
 
 
-NETWORKS = {"srresnet": SRResNet, "lapsrn": LapSRN}
+class SubPixel(nn.Module):
+    """Works at the low resolution throughout, as Shi et al.'s ESPCN does, with a shortcut around every layer."""
+
+    def __init__(self, inputs: int, width: int, blocks: int, scale: int) -> None:
+        super().__init__()
+        self.scale, self.reach = scale, 2 * blocks + 2
+        self.head = _conv(inputs, width)
+        self.body = nn.Sequential(*(_Residual(_conv(width, width), _activation()) for _ in range(2 * blocks)))
+        self.tail = _silent(width, 3 * scale**2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.pixel_shuffle(_DETAIL * self.tail(self.body(self.head(_PIXEL_GAIN * x))), self.scale)
+
+
+NETWORKS = {"srresnet": SRResNet, "lapsrn": LapSRN, "subpixel": SubPixel}

@@ -38,7 +38,7 @@ def train(
     minutes: float | None = None,
     params: int | str = "92K",
     start: Literal["direct", "large"] | None = None,
-    network: str = "srresnet",
+    network: str | None = None,
     scale: int = 4,
     sigma: float = 25,
     ratio: float = 20,
@@ -53,7 +53,7 @@ def train(
         params: The most parameters.
         start: "direct" trains a network of that size. "large" trains a larger one, prunes it and trains on.
             The default is "large" for "jpeg", and else "direct".
-        network: "srresnet", or for "sr" also "lapsrn".
+        network: For "sr": "subpixel", the default, "srresnet" or "lapsrn". Other tasks use "srresnet".
         scale: For "sr": 2, 3 or 4.
         sigma: For "denoise": the deviation of the noise, in grey levels of 255.
         ratio: For "jpeg": the raw image's size over the file's.
@@ -64,6 +64,7 @@ def train(
         raise DataError(f'start must be "direct" or "large", not {start!r}.')
     if (budget := upper_bound("params", str(params), 0, SHRINKING)) > _MOST_PARAMS:
         raise BudgetError(f"params={params!r} is above the limit of {_MOST_PARAMS:,} for restoration networks.")
+    network = network or ("subpixel" if task == "sr" else "srresnet")
     build = partial(Restorer, task, network=network, scale=scale, sigma=sigma, ratio=ratio)
     with undisturbed(options.get("seed", 0)):
         model = _largest(build, budget * (_OVERSIZE if start == "large" else 1)).to(device_named(device))
