@@ -1,6 +1,6 @@
 """X-learning on CIFAR-10, with the same data and the same time for every side.
 
-python benchmarks/learning.py DATA NETWORK SIDE [SIDE ...] --macs 0.15 (--minutes 5 | --epochs 5) [--seeds 3]
+python benchmarks/learning.py DATA NETWORK SIDE [SIDE ...] --macs 0.15 (--minutes 5 | --epochs 5) [--seeds 0 1 2]
 
 NETWORK is resnet20 or resnet56, whose weights are in DATA, or cnn, which is first trained and kept in DATA. All sides
 train on 45,000 images, or 48,000 for the ResNets, and choose on the rest. A side's time includes its pruning.
@@ -22,6 +22,7 @@ import xnas
 
 SIDES = {
     "xnas": "`learn` with a budget, from the trained network",
+    "once": "The same in one step",
     "search": "The same in three steps",
     "shrink": "`shrink`, then `learn`",
     "peer": "Torch-Pruning, then `learn`'s training with the dense teacher",
@@ -81,8 +82,8 @@ def start(side, arguments, dense, images, seed):
     budget, network = arguments.macs, arguments.network
     bound = round(budget * pruning_peer.macs(dense, images))
     match side:
-        case "xnas" | "search":
-            return dense, {"macs": budget, "steps": 3 if side == "search" else None}
+        case "xnas" | "once" | "search":
+            return dense, {"macs": budget, "steps": {"once": 1, "search": 3}.get(side)}
         case "shrink":
             return xnas.shrink(dense, images, macs=budget, seed=seed, progress=False).model, {"steps": 0}
         case "peer":
@@ -118,7 +119,7 @@ if __name__ == "__main__":
     parser.add_argument("--macs", type=float, default=0.15)
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--epochs", type=float)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--lr", type=float)
     parser.add_argument("--no-test", action="store_true", help="leave the test set alone, to choose settings")
     arguments = parser.parse_args()
@@ -127,7 +128,7 @@ if __name__ == "__main__":
     train, val, test = tuple(train), tuple(val), cifar_resnet.images(arguments.data, "test")
     dense = trained(arguments, train, val)
     print("| Side | Seed | MACs | Test accuracy | Validation | Epochs | Time | Structural share |")
-    for seed, side in product(range(arguments.seeds), arguments.sides):
+    for seed, side in product(arguments.seeds, arguments.sides):
         result, pruning = run(side, arguments, dense, train, val, seed)
         report, seconds = result.report, result.report.seconds + pruning
         top1 = "" if arguments.no_test else f"{accuracy(result.model, *test):.2f}"

@@ -219,6 +219,9 @@ class Settings:
     """A trained model can only be shaken as hard as it has time to settle: this, times the cube root of the steps."""
     deep_cut: float = 0.45
     """With less than this share of its MACs, a model needs a higher rate, and is no teacher for itself."""
+    deep_cut_steps: int = 3
+    deep_cut_share: float = 0.15
+    """Such a cut is made in so many steps, if they fit in this share of the run."""
     memorised_accuracy: float = 99.7
     memorised_samples: int = 500
     memorised_points: float = 2

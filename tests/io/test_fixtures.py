@@ -52,3 +52,11 @@ def test_a_file_of_format_3_gives_the_same_outputs(name):
     model = xnas.load(FOLDER / f"v3-{name}.safetensors", OF_FORMAT_3[name]()).eval()
     output = model(nn.functional.interpolate(recorded["input"], 64, mode="bicubic"))
     torch.testing.assert_close(output, recorded[name], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "size"), [("pixelhop", (44, 42)), ("subpixel", (11, 11))])
+def test_a_network_of_our_own_in_format_3_gives_the_same_outputs(name, size):
+    recorded = load_file(FOLDER / "v3-native-outputs.safetensors")
+    model = xnas.load(FOLDER / f"v3-{name}.safetensors")
+    output = model(nn.functional.interpolate(recorded["input"], size, mode="bicubic"))
+    torch.testing.assert_close(output, recorded[name], atol=1e-4, rtol=1e-4)

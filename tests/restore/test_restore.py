@@ -22,6 +22,8 @@ def lively(task, **options):
     ("task", "options", "gain"),
     [
         ("sr", {"scale": 2}, 0.3),
+        ("sr", {"scale": 2, "network": "srresnet"}, 0.3),
+        ("sr", {"start": "large"}, 0.05),
         ("sr", {"network": "lapsrn", "start": "large"}, 0.05),
         ("denoise", {}, 3),
         ("lowlight", {}, 3),
@@ -41,7 +43,14 @@ def test_a_short_training_beats_the_plain_remedy(photos, task, options, gain, tm
 
 @pytest.mark.parametrize(
     ("task", "options"),
-    [("sr", {}), ("sr", {"scale": 3}), ("sr", {"network": "lapsrn"}), ("denoise", {}), ("lowlight", {})],
+    [
+        ("sr", {}),
+        ("sr", {"scale": 3}),
+        ("sr", {"network": "lapsrn"}),
+        ("sr", {"network": "subpixel", "scale": 3}),
+        ("denoise", {}),
+        ("lowlight", {}),
+    ],
 )
 def test_tiles_leave_no_seams(photo, task, options, monkeypatch):
     model, pixels = lively(task, **options), photo[:101, :133]

@@ -19,6 +19,7 @@ from toy import accuracy, cnn, mlp
 import xnas
 from xnas.graph.tokens import LeadingTokensLinear
 from xnas.training import run
+from xnas.training.schedule import Workload
 from xnas.verbs import candidates as search
 
 
@@ -149,6 +150,12 @@ def test_a_deep_cut_trains_at_a_higher_rate(dense, data, monkeypatch):
     shrunk, cut, again = rates
     assert shrunk == pytest.approx(cut, rel=0.5)
     assert cut > 5 * again
+
+
+@pytest.mark.parametrize(("share", "minutes", "steps"), [(0.15, 10, 3), (0.15, 1, 1), (0.5, 10, 1)])
+def test_a_deep_cut_takes_several_steps_if_there_is_time(share, minutes, steps):
+    resnet20 = Workload(40e6, 20, 64, math.inf, 60 * minutes, True, xnas.Settings())
+    assert resnet20.steps_down(share) == steps
 
 
 def test_a_teacher_of_another_shape_is_refused(data):

@@ -74,11 +74,20 @@ class Workload:
     def expected_steps(self) -> float:
         return max(1, min(self.steps, self.seconds / self._step_seconds(1 if self.on_cpu else _GPU_SPEED_UP)))
 
+    def _candidates_in(self, share: float) -> float:
+        """How many can be made in this share of the run."""
+        one = _PASSES_FOR_A_CANDIDATE * self.macs / _MACS_A_SECOND + 3 * self.layers * _SECONDS_TO_TRACE_A_LAYER
+        return share * self.expected_steps * self._step_seconds() / one
+
     def affordable(self) -> int:
         """How many structural steps with all their candidates fit in their share of the run."""
-        one = _PASSES_FOR_A_CANDIDATE * self.macs / _MACS_A_SECOND + 3 * self.layers * _SECONDS_TO_TRACE_A_LAYER
-        spare = self.settings.structural_share * self.expected_steps * self._step_seconds()
-        return min(_MOST_STEPS, int(spare / (4 * one)))
+        return min(_MOST_STEPS, int(self._candidates_in(self.settings.structural_share) / 4))
+
+    def steps_down(self, share: float) -> int:
+        """To this share of a trained model. The losses of a deep cut's parts do not add up, so it is measured again on
+        the way, after some training."""
+        most = self.settings.deep_cut_steps if share < self.settings.deep_cut else 1
+        return max(1, min(most, int(self._candidates_in(self.settings.deep_cut_share))))
 
     def rate(self, fresh: bool, share: float) -> float:
         """The default optimiser's. From scratch, a longer run takes smaller steps. A trained model, though, can only

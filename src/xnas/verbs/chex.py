@@ -6,12 +6,13 @@ Hou et al., "CHEX: CHannel EXploration for CNN Model Compression", 2022.
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from xnas.graph.channels import Group, Sources
 from xnas.graph.cloning import clone
-from xnas.graph.costs import Cost
+from xnas.graph.costs import Cost, Costs, EstimatedTimes
 from xnas.graph.tape import named_tensors
 from xnas.graph.traced import Traced
 from xnas.moves.channels import Channels
@@ -67,11 +68,17 @@ class Chex(Strategy):
         return self.graph.stays(gone)
 
     def _shares(self, tensors: dict[str, Tensor]) -> dict[Group, Tensor]:
-        """A unit is worth its scale over that of all the stronger ones in its layer.
+        """A unit is worth its scale over that of all the stronger ones in its layer, times the layer's cost.
 
-        One threshold on the scales themselves would empty whole layers, since the next norm undoes their level.
+        Equal scales then narrow every layer alike. One threshold on the scales themselves would empty whole layers,
+        since the next norm undoes their level.
         """
         epilogues, tape = self.traced.epilogues, self.traced.examples[0].tape
+        parameters = {name: weight.numel() for name, weight in self.full.named_parameters()}
+        costs, prices = (
+            Costs(self.graph, parameters, EstimatedTimes()),
+            np.isfinite(self.bound) / np.maximum(self.bound, 1),
+        )
         for offer in self.channels.offers:
             group, scales = offer.group, []
             for layer in group.producers:
@@ -89,7 +96,8 @@ class Chex(Strategy):
             lengths = torch.linalg.vector_norm(_filters(group, tensors), dim=1)
             scale = torch.stack(scales).mean(0) if scales else lengths
             ordered = scale.cpu().double().sort()
-            worth = ordered.values / ordered.values.flip(0).cumsum(0).flip(0).clamp(min=1e-30) * len(group.producers)
+            cost = len(scale) * float(-costs.of_adding(group, np.array([-1]))[0] @ prices)
+            worth = cost * ordered.values / ordered.values.flip(0).cumsum(0).flip(0).clamp(min=1e-30)
             offer.order, offer.losses = ordered.indices, nn.functional.pad(worth.cumsum(0), (1, 0))
         return Edit.of(self.planner.plan(self.bound).chosen).gone
 

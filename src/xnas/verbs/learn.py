@@ -170,8 +170,8 @@ def learn(
             timetable = events(_CHEX_STEPS if steps is None else steps, *_CHEX_SPAN)
         else:
             first = 0.0 if pretrained and (shrinks or grows) else 0.2
-            # A model changes size best in one step, which leaves the most time for training.
-            count = (1 if shrinks or grows else max(1, work.affordable())) if steps is None else steps
+            usual = work.steps_down(scale) if pretrained and shrinks else 1 if shrinks or grows else work.affordable()
+            count = max(1, usual) if steps is None else steps
             thorough = count <= work.affordable() or (steps is not None and affords_candidates(0, size.macs))
             method = Search(criterion, train, forward, bound, factorize, _judge(criterion, validation), thorough)
             timetable = events(count, first, first + 0.3)
