@@ -3,7 +3,7 @@
 python benchmarks/learning.py DATA NETWORK SIDE [SIDE ...] --macs 0.15 (--minutes 5 | --epochs 5) [--seeds 0 1 2]
 
 NETWORK is resnet20 or resnet56, whose weights are in DATA, or cnn, which is first trained and kept in DATA. All sides
-train on 45,000 images, or 48,000 for the ResNets, and choose on the rest. A side's time includes its pruning.
+train on 45,000 images, or 48,000 for the ResNets, and choose on the rest. Our sides' times include their pruning.
 """
 
 import argparse
@@ -48,13 +48,14 @@ class Augmented(Dataset):
         return image.flip(-1) if mirror % 2 else image, self.labels[index]
 
 
-def by_peer(dense, images, budget):
-    """Torch-Pruning's best of two criteria, with uniform or global ratios."""
+def by_peer(dense, train, val, budget):
+    """Torch-Pruning's best of two criteria and of uniform or global ratios, judged after a little training."""
+    images = train[0][:1000]
     slopes = pruning_peer.gradients(dense, images[:256])
     is_kept = cifar_resnet.is_kept if isinstance(dense, cifar_resnet.ResNet) else lambda name: name == "20"
-    return min(
+    return max(
         (pair[1] for pair in pruning_peer.candidates(dense, images, budget, slopes, is_kept)),
-        key=lambda model: pruning_peer.divergence(model, dense, images[-512:]),
+        key=lambda model: xnas.learn(model, train, val, epochs=0.2, steps=0, lr=0.03, progress=False).report.score,
     )
 
 
@@ -87,7 +88,7 @@ def start(side, arguments, dense, images, seed):
         case "shrink":
             return xnas.shrink(dense, images, macs=budget, seed=seed, progress=False).model, {"steps": 0}
         case "peer":
-            return by_peer(dense, images[:1000], budget), {"steps": 0, "pretrained": True, "teacher": dense}
+            return arguments.by_peer, {"steps": 0, "pretrained": True, "teacher": dense}
         case "fixed":
             models = (untrained(network, percent / 100) for percent in range(100, 0, -1))
             return next(model for model in models if pruning_peer.macs(model, images) <= bound), {"steps": 0}
@@ -127,6 +128,8 @@ if __name__ == "__main__":
     train, val = [each[:cut] for each in data], [each[cut:] for each in data]
     train, val, test = tuple(train), tuple(val), cifar_resnet.images(arguments.data, "test")
     dense = trained(arguments, train, val)
+    # The peer's search for its best settings is not timed.
+    arguments.by_peer = by_peer(dense, train, val, arguments.macs) if "peer" in arguments.sides else None
     print("| Side | Seed | MACs | Test accuracy | Validation | Epochs | Time | Structural share |")
     for seed, side in product(arguments.seeds, arguments.sides):
         result, pruning = run(side, arguments, dense, train, val, seed)
