@@ -21,6 +21,7 @@ from xnas.graph.tokens import LeadingTokensLinear
 from xnas.training import run
 from xnas.training.schedule import Workload
 from xnas.verbs import candidates as search
+from xnas.verbs import chex
 
 
 def learn(*arguments, **options):
@@ -78,6 +79,23 @@ def test_chex_trains_from_scratch(data):
     assert macs(result.model, data[0][0]) <= 0.3 * macs(model, data[0][0])
     assert result.report.score > 90
     assert [step.split("and ")[1].split()[0] for step in result.report.steps] == ["26%", "15%", "4%", "0%"]
+
+
+def test_channels_return_to_chex_without_changing_the_output(dense, data, monkeypatch):
+    changes, real = [], chex.Chex.step
+
+    def step(self, model, way, seed):
+        before = self.stays
+        candidate, note = real(self, model, way, seed)
+        without_returning = self.graph.resize(copy.deepcopy(self.full), self.stays & before)
+        outputs = [copy.deepcopy(each).eval()(data[1][0]) for each in (candidate.model, without_returning)]
+        changes.append((int((self.stays & ~before).sum()), float((outputs[0] - outputs[1]).abs().max())))
+        return candidate, note
+
+    monkeypatch.setattr(chex.Chex, "step", step)
+    learn(dense, *data, macs=0.2, epochs=2, strategy="chex", steps=4)
+    assert sum(returned for returned, _ in changes) > 3
+    assert max(change for _, change in changes) < 1e-4
 
 
 def test_chex_empties_no_layer(data):

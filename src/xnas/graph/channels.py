@@ -64,6 +64,13 @@ class Layer:
     def name(self) -> str:
         return self.weight.removesuffix(".weight")
 
+    def silence(self, weight: Tensor, inputs: Tensor) -> None:
+        """Zero what reads the input channels that this mask marks, unless they only pass through."""
+        if not self.whole_groups:
+            transposed = self.geometry.transposed
+            columns = inputs if transposed else inputs[: weight.shape[1]]
+            weight.index_fill_(0 if transposed else 1, columns.nonzero()[:, 0].to(weight.device), 0)
+
 
 @dataclass
 class Port:

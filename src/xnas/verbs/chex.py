@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from xnas.graph.channels import Group, Sources
 from xnas.graph.cloning import clone
@@ -40,7 +41,11 @@ class Chex(Strategy):
         for name, tensor in named_tensors(model).items():
             _write_back(tensors[name], tensor, old.get(name, []))
         regrowth = self.context.settings.first_regrowth * (1 + math.cos(math.pi * way)) / 2
-        self.stays = self.context.processes.lead(lambda: self._choose(tensors, regrowth))
+        was_active, self.stays = self.stays, self.context.processes.lead(lambda: self._choose(tensors, regrowth))
+        for layer in self.graph.layers.values():
+            # A returning channel's weights are stale, and would jolt the layers that have moved on without it.
+            if (returning := (self.stays & ~was_active)[layer.inputs]).any() and tensors[layer.weight].requires_grad:
+                layer.silence(tensors[layer.weight], returning)
         lineage = [_widened(old, tensors), self.graph.sources(self.stays)]
         name = f"pruned by leverage, and {regrowth:.0%} of the channels regrown"
         return Candidate(name, self.graph.resize(clone(self.full), self.stays), lineage), name
@@ -55,7 +60,10 @@ class Chex(Strategy):
         gone = {}
         shares = self._shares(tensors)
         for group in (offer.group for offer in self.channels.offers if offer.group.frozen is None):
-            filters, active = _filters(group, tensors), self.stays[group.units]
+            # An optimiser may give all filters one length, so their effect on the next layer stands in for it.
+            effects = self._scales(group, tensors) * torch.linalg.vector_norm(_readers(group, tensors), dim=1)
+            filters = functional.normalize(_filters(group, tensors), dim=1) * effects.unsqueeze(1)
+            active = self.stays[group.units]
             count = len(group.units) - len(shares.get(group, ()))
             # Channels that are out stay out, unless the layer's share has risen.
             order = (leverage(filters * active.unsqueeze(1), count) + active).argsort(descending=True, stable=True)
@@ -73,33 +81,25 @@ class Chex(Strategy):
         Equal scales then narrow every layer alike. One threshold on the scales themselves would empty whole layers,
         since the next norm undoes their level.
         """
-        epilogues, tape = self.traced.epilogues, self.traced.examples[0].tape
         parameters = {name: weight.numel() for name, weight in self.full.named_parameters()}
-        costs, prices = (
-            Costs(self.graph, parameters, EstimatedTimes()),
-            np.isfinite(self.bound) / np.maximum(self.bound, 1),
-        )
+        costs = Costs(self.graph, parameters, EstimatedTimes())
+        prices = np.isfinite(self.bound) / np.maximum(self.bound, 1)
         for offer in self.channels.offers:
-            group, scales = offer.group, []
-            for layer in group.producers:
-                norms = (
-                    [op for op in epilogues[layer.weight].scalings if op.name == "batch_norm"]
-                    if layer.weight in epilogues
-                    else []
-                )
-                if (
-                    norms
-                    and (name := tape.names.get(norms[0].argument("weight")))
-                    and len(tensors[name]) == len(layer.outputs)
-                ):
-                    scales.append(_by_unit(group, layer.outputs, tensors[name].unsqueeze(1)).abs().mean(1))
-            lengths = torch.linalg.vector_norm(_filters(group, tensors), dim=1)
-            scale = torch.stack(scales).mean(0) if scales else lengths
-            ordered = scale.cpu().double().sort()
-            cost = len(scale) * float(-costs.of_adding(group, np.array([-1]))[0] @ prices)
-            worth = cost * ordered.values / ordered.values.flip(0).cumsum(0).flip(0).clamp(min=1e-30)
-            offer.order, offer.losses = ordered.indices, nn.functional.pad(worth.cumsum(0), (1, 0))
+            scales, offer.order = self._scales(offer.group, tensors).double().sort()
+            cost = len(scales) * float(-costs.of_adding(offer.group, np.array([-1]))[0] @ prices)
+            worth = cost * scales / scales.flip(0).cumsum(0).flip(0).clamp(min=1e-30)
+            offer.losses = functional.pad(worth.cumsum(0), (1, 0))
         return Edit.of(self.planner.plan(self.bound).chosen).gone
+
+    def _scales(self, group: Group, tensors: dict[str, Tensor]) -> Tensor:
+        """Each unit's BatchNorm scale, or else the length of its filter."""
+        epilogues, tape, scales = self.traced.epilogues, self.traced.examples[0].tape, []
+        for layer in (layer for layer in group.producers if layer.weight in epilogues):
+            norms = [op for op in epilogues[layer.weight].scalings if op.name == "batch_norm"]
+            name = tape.names.get(norms[0].argument("weight")) if norms else None
+            if name and len(tensors[name]) == len(layer.outputs):
+                scales.append(_by_unit(group, layer.outputs, tensors[name].unsqueeze(1)).abs().mean(1))
+        return torch.stack(scales).mean(0) if scales else torch.linalg.vector_norm(_filters(group, tensors), dim=1)
 
 
 def leverage(filters: Tensor, rank: int) -> Tensor:
@@ -119,6 +119,15 @@ def _filters(group: Group, tensors: dict[str, Tensor]) -> Tensor:
         for layer in group.producers
     ]
     return torch.cat(rows, 1)
+
+
+def _readers(group: Group, tensors: dict[str, Tensor]) -> Tensor:
+    """One row for each unit, with all the weights that read it. Ones, if there are none."""
+    rows = []
+    for layer in group.consumers:
+        by_tap = layer.geometry.matrix(tensors[layer.weight]).unflatten(1, (layer.geometry.taps, -1))
+        rows.append(_by_unit(group, layer.inputs, by_tap.transpose(1, 2).flatten(0, 1)))
+    return torch.cat(rows, 1) if rows else torch.ones(len(group.units), 1)
 
 
 def _by_unit(group: Group, units: Tensor, rows: Tensor) -> Tensor:

@@ -56,11 +56,8 @@ def with_idle_copies(traced: Traced, copies: Tensor) -> nn.Module:
     model = traced.graph.resize(clone(traced.model), copies)
     weights = named_tensors(model)
     for layer in traced.graph.layers.values():
-        is_new = layout(layer.inputs, copies)[1].to(traced.device) > 0
-        if is_new.any() and not layer.whole_groups:
-            weight, transposed = weights[layer.weight], layer.geometry.transposed
-            columns = is_new if transposed else is_new[: weight.shape[1]]
-            weight.index_fill_(0 if transposed else 1, columns.nonzero()[:, 0], 0)
+        if (is_new := layout(layer.inputs, copies)[1] > 0).any():
+            layer.silence(weights[layer.weight], is_new)
     return model
 
 
