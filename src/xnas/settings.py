@@ -209,8 +209,8 @@ class Settings:
     """The share of a model that a structural step prunes in order to grow it again."""
     structural_share: float = 0.12
     """Of a run's time, since structural steps take it from training."""
-    first_regrowth: float = 0.3
-    """CHEX's δ, as Hou et al. set it."""
+    first_regrowth: float = 0.125
+    """CHEX's δ. Hou et al.'s 0.3 costs more time than it wins back in a run of minutes."""
     warm_up_steps: int = 50
     warm_up_share: float = 0.05
     """The rate rises for the shorter of these, while the optimiser's averages fill."""

@@ -78,7 +78,7 @@ def test_chex_trains_from_scratch(data):
     result = learn(model, *data, macs=0.3, epochs=6, strategy="chex", steps=4)
     assert macs(result.model, data[0][0]) <= 0.3 * macs(model, data[0][0])
     assert result.report.score > 90
-    assert [step.split("and ")[1].split()[0] for step in result.report.steps] == ["26%", "15%", "4%", "0%"]
+    assert [step.split("and ")[1].split()[0] for step in result.report.steps] == ["11%", "6%", "2%", "0%"]
 
 
 def test_channels_return_to_chex_without_changing_the_output(dense, data, monkeypatch):

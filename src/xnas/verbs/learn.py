@@ -58,7 +58,7 @@ from xnas.verbs.result import Result
 
 _COMPARED_SAMPLES, _USUAL_EPOCHS = 64, 10
 _HASHED_VALUES = 200_000_000
-_CHEX_STEPS, _CHEX_SPAN = 10, (0.07, 0.7)
+_CHEX_STEPS, _CHEX_SPAN = 10, (0.02, 0.35)
 
 
 @returning_home
