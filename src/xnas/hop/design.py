@@ -98,8 +98,13 @@ class Design:
         """The design with the most kernels and features within the limits, if there is any."""
         found = replace(self, width=1, kernels=0, features=1)._with_tree(limits)
         if self.size:
-            # Convolutions work on blocks of 8 or 16 kernels.
-            counts = [*range(1, 8), *range(8, 64, 8), *range(64, _MOST_FEATURES // self.cells**2 + 1, 16)]
+            # Convolutions work on blocks of kernels, but a narrow hop needs finer steps to use its budget.
+            counts = [
+                *range(1, 8),
+                *range(8, 32, 4),
+                *range(32, 64, 8),
+                *range(64, _MOST_FEATURES // self.cells**2 + 1, 16),
+            ]
             cells = replace(found, kernels=1).sketch().stack.n_features
             options = [replace(found, kernels=n, features=n * cells) for n in counts if n <= limits.kernels]
         else:
